@@ -1,0 +1,111 @@
+// What the binding hands to a back end: pointers, sizes and strides, and no torch type.
+// A back end may assume that a problem is valid and that its result has at least one element.
+#pragma once
+
+#include <cstddef>
+
+#include "core/layouts.h"
+#include "core/quantize.h"
+
+namespace fp4 {
+
+// One scale byte per block, at any alignment. Padding of the tiled layouts may hold anything.
+template <class Byte>
+struct ScaleView {
+  Byte* data = nullptr;
+  ScaleLayout layout = ScaleLayout::row;
+  int64_t slice_stride = 0;
+  int64_t row_stride = 0;  // the padded column count in the tiled layouts
+
+  FP4_INLINE Byte* row(int64_t slice, int64_t index) const {
+    return data + slice * slice_stride + scale_row_offset(layout, index, row_stride);
+  }
+  FP4_INLINE Byte& at(int64_t slice, int64_t index, int64_t block) const {
+    return row(slice, index)[scale_column_offset(layout, block)];
+  }
+};
+
+// One float32 factor per row. Strides count elements and are zero where it is broadcast.
+struct GlobalScale {
+  const float* data = nullptr;  // null means 1
+  int64_t slice_stride = 0;
+  int64_t row_stride = 0;
+
+  FP4_INLINE float at(int64_t slice, int64_t row) const {
+    return data ? data[slice * slice_stride + row * row_stride] : 1.0f;
+  }
+};
+
+// Every row of an operand starts at a multiple of this many bytes; the binding copies the others.
+FP4_INLINE constexpr int row_alignment(Dtype dtype) { return dtype == Dtype::e2m1 ? 8 : 16; }
+
+// Slices of rows of k dense elements. Strides count bytes and may be zero.
+struct Operand {
+  const uint8_t* data = nullptr;
+  Dtype dtype = Dtype::e2m1;
+  CodeLayout layout = CodeLayout::row;  // only a weight may be shuffled, and is then contiguous
+  int64_t slice_stride = 0;
+  int64_t row_stride = 0;
+  ScaleView<const uint8_t> scales;  // for e2m1 only
+  GlobalScale global_scale;
+
+  FP4_INLINE const uint8_t* row(int64_t slice, int64_t index) const {
+    return data + slice * slice_stride + code_row_offset(layout, index, row_stride);
+  }
+};
+
+// A [slices, rows, columns] array of bfloat16, float16 or float32. Strides count elements.
+template <class Void>
+struct FloatView {
+  Void* data = nullptr;
+  Dtype dtype = Dtype::float32;
+  int64_t slice_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  FP4_INLINE int64_t index(int64_t slice, int64_t row, int64_t column) const {
+    return slice * slice_stride + row * row_stride + column * column_stride;
+  }
+};
+
+// out[l, m, n] = sum * w.global_scale * x.global_scale + bias, in that order and in float32,
+// where sum runs over k of x[l, m, k] * w[l, n, k] with block scales applied. k may be zero.
+struct Product {
+  Format format = Format::nvfp4;
+  int64_t slices = 0, m = 0, n = 0, k = 0;
+  bool quantize_x = false;  // float x is first quantised by the format's default rule
+  Operand x, w;
+  FloatView<const void> bias;  // null data if absent; its row stride is zero
+  FloatView<void> out;
+};
+
+// Float rows to contiguous codes and scales. The back end zeroes the scales' padding.
+struct Quantization {
+  Format format = Format::nvfp4;
+  Rule rule = Rule::max;
+  int64_t slices = 0, rows = 0, k = 0;
+  Operand x;
+  uint8_t* codes = nullptr;
+  ScaleView<uint8_t> scales;
+};
+
+// Codes to contiguous floats: code * (block scale * global scale) in float32, then rounded.
+struct Dequantization {
+  Format format = Format::nvfp4;
+  int64_t slices = 0, rows = 0, k = 0;
+  Operand codes;
+  void* out = nullptr;
+  Dtype out_dtype = Dtype::float32;
+};
+
+// Uninitialised memory on the problem's device, from torch's allocator, freed when the call
+// returns. It is 64-byte aligned on the CPU and 512-byte aligned on a GPU.
+class Scratch {
+ public:
+  virtual void* allocate(size_t bytes) = 0;
+
+ protected:
+  ~Scratch() = default;
+};
+
+}  // namespace fp4
