@@ -1,0 +1,65 @@
+// The kernels for x86-64 with AVX2, FMA and F16C. kernels/vector.h describes the policy.
+#include <immintrin.h>
+
+#include "cpu/kernels/instantiate.h"
+
+namespace fp4::cpu {
+namespace {
+
+struct Avx2 {
+  static constexpr const char* kName = "avx2";
+  static constexpr int kLanes = 8;
+  using Floats = float __attribute__((vector_size(32)));
+  using Words = uint32_t __attribute__((vector_size(32)));
+  using Ints = int32_t __attribute__((vector_size(32)));
+
+  static FP4_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static FP4_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+  static FP4_INLINE Floats broadcast(const float* value) { return _mm256_set1_ps(*value); }
+
+  static FP4_INLINE Words load_segments(const uint8_t* data, int64_t stride) {
+    return Words(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(data)),
+                                         load<__m128i>(data + stride), 1));
+  }
+
+  // Broadcasts need only a load port and blends take any port, which spares the shuffle ports.
+  static FP4_INLINE Words load_words(const uint8_t* data, int64_t stride) {
+    const auto word = [&](int lane) { return _mm256_set1_epi32(load<int>(data + lane * stride)); };
+    const auto pair = [&](int lane) {
+      return _mm256_blend_epi32(word(lane), word(lane + 1), 0xAA);
+    };
+    const auto quad = [&](int lane) {
+      return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xCC);
+    };
+    return Words(_mm256_blend_epi32(quad(0), quad(4), 0xF0));
+  }
+
+  template <int kBits>
+  static FP4_INLINE Halves<Words> interleave(Words first, Words second) {
+    const __m256i a = __m256i(first), b = __m256i(second);
+    if constexpr (kBits == 8) {
+      return {Words(_mm256_unpacklo_epi8(a, b)), Words(_mm256_unpackhi_epi8(a, b))};
+    } else if constexpr (kBits == 16) {
+      return {Words(_mm256_unpacklo_epi16(a, b)), Words(_mm256_unpackhi_epi16(a, b))};
+    } else {
+      return {Words(_mm256_unpacklo_epi32(a, b)), Words(_mm256_unpackhi_epi32(a, b))};
+    }
+  }
+
+  static FP4_INLINE Halves<Words> e2m1_to_bfloat16(Words codes) {
+    // The magnitudes are 0000, 3F00, 3F80, 3FC0, 4000, 4040, 4080 and 40C0.
+    constexpr uint64_t kLow = 0xC0804000'C0800000, kHigh = 0x40404040'3F3F3F00;
+    constexpr uint64_t kSigns = 0x80808080'80808080;
+    const auto look_up = [&](uint64_t positive, uint64_t negative) {
+      const __m256i table = _mm256_setr_epi64x(positive, negative, positive, negative);
+      return Words(_mm256_shuffle_epi8(table, __m256i(codes)));
+    };
+    return {look_up(kLow, kLow), look_up(kHigh, kHigh | kSigns)};
+  }
+};
+
+}  // namespace
+
+const InstructionSet kAvx2 = kInstructionSet<Avx2>;
+
+}  // namespace fp4::cpu

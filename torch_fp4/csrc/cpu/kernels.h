@@ -1,0 +1,54 @@
+// The boundary between the code that splits work over threads and the kernels that do it.
+// Every instruction set fills one `Kernels` table from the same templates in kernels/.
+#pragma once
+
+#include "core/problem.h"
+
+namespace fp4::cpu {
+
+// All work along k goes span by span. The size keeps a span of 16 decoded weight rows in L1.
+constexpr int kSpanElements = 256;
+
+// Up to `kSpanElements` elements of one row: a whole number of blocks.
+struct Span {
+  int64_t slice, row, k_begin;
+  int k_count;
+};
+
+// A rectangle of the result, which one thread computes over all of k.
+struct Tile {
+  int64_t slice, m_begin, n_begin;
+  int m_count, n_count;
+  const float* x;  // the tile's rows as [span][m_count][kSpanElements], padded with zeros
+};
+
+constexpr int kTileColumnMultiple = 16;  // of `n_begin`
+
+constexpr int kDirectTileRows = 4;
+constexpr int kDirectTileColumns = 512;
+
+// A span of x and the tile's sums take 240 KiB together, to stay in L2.
+constexpr int kBlockedTileRows = 192;
+constexpr int kBlockedTileColumns = 64;
+
+struct Kernels {
+  void (*quantize)(const Quantization&, const Span&);
+  void (*dequantize)(const Dequantization&, const Span&);
+  // Writes `kSpanElements` floats: a span of x with block scales applied, then zeros.
+  void (*expand_x)(const Product&, const Span&, float* values);
+  void (*multiply_direct)(const Product&, const Tile&);
+  void (*multiply_blocked)(const Product&, const Tile&);
+};
+
+struct InstructionSet {
+  const char* name;
+  Kernels nvfp4, mxfp4;
+};
+
+extern const InstructionSet kPortable;
+extern const InstructionSet kAvx2;  // on x86-64 only
+
+// The kernels of the forced instruction set, or else of the best one that this CPU has.
+const Kernels& select_kernels(Format format);
+
+}  // namespace fp4::cpu

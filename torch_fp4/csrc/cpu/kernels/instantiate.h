@@ -1,0 +1,23 @@
+// Builds every kernel for one instruction set.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/kernels/blocked.h"
+#include "cpu/kernels/direct.h"
+#include "cpu/kernels/spans.h"
+
+namespace fp4::cpu {
+
+template <class Isa, Format kFormat>
+constexpr Kernels kKernels = {
+    SpanKernels<Isa, kFormat>::quantize, SpanKernels<Isa, kFormat>::dequantize,
+    SpanKernels<Isa, kFormat>::expand_x, multiply_direct<Isa, kFormat>,
+    multiply_blocked<Isa, kFormat>,
+};
+
+// A constant expression, so that loading the library runs no code built with the set's flags.
+template <class Isa>
+constexpr InstructionSet kInstructionSet = {Isa::kName, kKernels<Isa, Format::nvfp4>,
+                                            kKernels<Isa, Format::mxfp4>};
+
+}  // namespace fp4::cpu
