@@ -17,12 +17,14 @@ FP4_INLINE constexpr Rule default_rule(Format format) {
 FP4_INLINE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & ~kSignBit; }
 
 // Rounds to nearest even and saturates at 6. The argument is not negative; NaN saturates.
+// The code is the lowest of three lines, one per binade; adding 2^23 rounds each to an integer.
 FP4_INLINE uint32_t encode_e2m1_magnitude(float magnitude) {
-  const float clamped = magnitude < 6.0f ? magnitude : 6.0f;
-  const uint32_t binade = bit_cast<uint32_t>(clamped > 1.0f ? clamped : 1.0f) & kInfinityBits;
-  // Adding 2^22 binades leaves the rounded count of half binades in the lowest bits.
-  const uint32_t steps = bit_cast<uint32_t>(clamped + bit_cast<float>(binade + (22u << 23))) & 7;
-  return steps + (binade >> 22) - 2 * 127;
+  constexpr float kRounder = 0x1p23f;
+  const auto lower = [](uint32_t a, uint32_t b) { return a < b ? a : b; };
+  const uint32_t below_2 = bit_cast<uint32_t>(magnitude * 2.0f + kRounder);
+  const uint32_t below_4 = bit_cast<uint32_t>(magnitude + (kRounder + 2));
+  const uint32_t below_8 = bit_cast<uint32_t>(magnitude * 0.5f + (kRounder + 4));
+  return lower(lower(below_2, below_4), lower(below_8, bit_cast<uint32_t>(kRounder + 7))) & 7;
 }
 
 // Rounds to nearest even. The argument lies in [0, 448].
@@ -63,23 +65,20 @@ template <Format kFormat>
 class BlockEncoder {
  public:
   FP4_INLINE BlockEncoder(uint8_t scale, float global_scale)
-      : global_scale_(global_scale),
-        factor_(kFormat == Format::nvfp4 ? decode_e4m3(scale) * global_scale
-                                         : decode_e8m0(uint8_t(254 - scale))),
+      : divisor_(decode_scale(kFormat, scale) * global_scale),
+        flip_(bit_cast<uint32_t>(global_scale) & kSignBit),
         keep_(scale == nan_scale(kFormat) ? 0 : 15) {}
 
   FP4_INLINE uint32_t operator()(float value) const {
-    const float scaled = kFormat == Format::nvfp4 ? value / factor_
-                         : global_scale_ == 1.0f  ? value * factor_
-                                                  : value / global_scale_ * factor_;
-    // A zero global scale gives 0 / 0, whose sign differs between devices: zero stays itself.
-    const uint32_t bits = bit_cast<uint32_t>(value == 0.0f ? value : scaled);
-    return (encode_e2m1_magnitude(bit_cast<float>(bits & ~kSignBit)) | (bits >> 28 & 8)) & keep_;
+    // A zero global scale would give 0 / 0.
+    const uint32_t quotient = value == 0.0f ? 0 : magnitude_bits(value / divisor_);
+    const uint32_t sign = (bit_cast<uint32_t>(value) ^ flip_) >> 28 & 8;
+    return (encode_e2m1_magnitude(bit_cast<float>(quotient)) | sign) & keep_;
   }
 
  private:
-  float global_scale_;
-  float factor_;  // NVFP4 divides by it; MXFP4 multiplies, as its reciprocal is exact
+  float divisor_;
+  uint32_t flip_;
   uint32_t keep_;
 };
 
