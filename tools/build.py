@@ -1,0 +1,270 @@
+"""Build the native library with ninja. Needs a C++20 compiler, but neither torch nor a GPU.
+
+A source's path decides how it is compiled:
+
+    binding/*.cpp, cpu/**/*.cpp    for the host; *avx2.cpp and *avx512.cpp with those instructions
+    cuda/**/*.cpp                  for the host, in every build: the planner needs no CUDA header
+    cuda/**/*.cu                   by nvcc, for every chosen architecture
+    cuda/sm90/**/*.cu              by nvcc, for sm_90a alone
+
+Environment: TORCH_FP4_CUDA (0: CPU only; 1: fail without nvcc), TORCH_CUDA_ARCH_LIST, CUDA_HOME,
+CXX, CXXFLAGS, NVCCFLAGS and MAX_JOBS.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCES = ROOT / "torch_fp4" / "csrc"
+LIBRARY = "_libtorch_fp4.so"
+
+# Contraction would round differently on hosts with and without FMA, and change quantised bytes.
+HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
+ISA_FLAGS = {
+    "avx2.cpp": AVX2_FLAGS,
+    "avx512.cpp": [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    major: int
+    oldest_toolkit: tuple[int, int]
+    gencode: str
+
+
+# The PTX in the first entry serves every card that has no entry of its own.
+SM80 = Architecture("sm_80", 8, (12, 0), "arch=compute_80,code=[sm_80,compute_80]")
+SM90 = Architecture("sm_90a", 9, (12, 0), "arch=compute_90a,code=sm_90a")
+SM100 = Architecture("sm_100f", 10, (12, 9), "arch=compute_100f,code=sm_100f")
+SM120 = Architecture("sm_120f", 12, (12, 9), "arch=compute_120f,code=sm_120f")
+ARCHITECTURES = (SM80, SM90, SM100, SM120)
+GENERATIONS = {"Turing": [7], "Ampere": [8], "Ada": [8], "Hopper": [9], "Blackwell": [10, 12]}
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: str
+    version: tuple[int, int]
+    architectures: list[Architecture]
+
+
+class BuildError(Exception):
+    """Something that the user can put right; the message says how."""
+
+
+def choose_architectures(arch_list: str, version: tuple[int, int]) -> list[Architecture]:
+    """Return what serves the cards in a TORCH_CUDA_ARCH_LIST, or all cards if it is empty."""
+    available = {arch.major: arch for arch in ARCHITECTURES if version >= arch.oldest_toolkit}
+    entries = arch_list.replace(";", " ").replace(",", " ").split()
+    if not entries or entries == ["All"]:
+        return list(available.values())
+    chosen = set()
+    for entry in entries:
+        card = entry.removesuffix("+PTX")
+        if number := re.fullmatch(r"(\d+)\.\d[af]?", card):
+            majors = [int(number[1])]
+        elif card in GENERATIONS:
+            majors = GENERATIONS[card]
+        else:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST must look like '8.0;9.0+PTX', got {entry!r}")
+        chosen |= {available.get(major, SM80) for major in majors if major >= SM80.major}
+        if card != entry:
+            chosen.add(SM80)
+    if not chosen:
+        raise BuildError(
+            f"TORCH_CUDA_ARCH_LIST must name a card of capability 8.0 or later, got {arch_list!r}. "
+            "Set TORCH_FP4_CUDA=0 to build for the CPU alone."
+        )
+    return [arch for arch in ARCHITECTURES if arch in chosen]
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    preferred = shutil.which(f"{home}/bin/nvcc") if home else None
+    return preferred or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+
+
+def find_toolkit() -> Toolkit | None:
+    switch = os.environ.get("TORCH_FP4_CUDA", "")
+    if switch not in ("", "0", "1"):
+        raise BuildError(f"TORCH_FP4_CUDA must be 0 or 1, got {switch!r}")
+    if switch == "0":
+        return None
+    nvcc = find_nvcc()
+    release = re.search(r"release (\d+)\.(\d+)", version_text(nvcc)) if nvcc else None
+    version = (int(release[1]), int(release[2])) if release else (0, 0)
+    if nvcc and version >= SM80.oldest_toolkit:
+        arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+        return Toolkit(nvcc, version, choose_architectures(arch_list, version))
+    problem = f"{nvcc} is older than CUDA 12" if nvcc else "nvcc was not found"
+    if switch == "1":
+        raise BuildError(f"{problem}. Point CUDA_HOME at a CUDA toolkit, 12.0 or later.")
+    print(f"torch_fp4: {problem}, so this build is for the CPU alone", file=sys.stderr)
+    return None
+
+
+def find_compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(command[0]):
+        raise BuildError(f"{command[0]} was not found. Install g++ 10 or later, or set CXX.")
+    return command
+
+
+def find_ninja() -> str:
+    # pip puts it beside the interpreter, which is not on PATH in an inactive environment.
+    ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
+    if not ninja:
+        raise BuildError("ninja was not found. Run `pip install ninja`.")
+    return ninja
+
+
+def version_text(*program: str) -> str:
+    return subprocess.check_output([*program, "--version"], text=True)
+
+
+def describe(compiler: list[str], toolkit: Toolkit | None) -> dict[str, object]:
+    """Return what `torch_fp4_build_info` reports."""
+    return {
+        "architectures": [arch.name for arch in toolkit.architectures] if toolkit else [],
+        "toolkit": "{}.{}".format(*toolkit.version) if toolkit else None,
+        "compiler": version_text(*compiler).splitlines()[0],
+    }
+
+
+def compile_commands(
+    compiler: list[str], toolkit: Toolkit | None
+) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each source with its command, in link order."""
+    common = ["-std=c++20", "-O3", f"-I{SOURCES}"]
+    if toolkit:
+        common.append("-DFP4_WITH_CUDA")
+        if SM90 in toolkit.architectures:
+            common.append("-DFP4_WITH_SM90")
+
+    host = [*compiler, *common, *HOST_FLAGS, "-Wall", "-Wextra"]
+    host += shlex.split(os.environ.get("CXXFLAGS", ""))
+    for source in sorted(SOURCES.rglob("*.cpp")):
+        if source.name == "build_info.cpp":
+            literal = json.dumps(json.dumps(describe(compiler, toolkit)))
+            yield source, [*host, f"-DFP4_BUILD_INFO={literal}"]
+        elif not source.name.endswith(tuple(ISA_FLAGS)):
+            yield source, host
+
+    if toolkit:
+        device = [*nvcc_command(compiler, toolkit), *common, "--expt-relaxed-constexpr"]
+        device += [f"-Xcompiler={','.join(HOST_FLAGS)}", "-Xfatbin=-compress-all"]
+        device += shlex.split(os.environ.get("NVCCFLAGS", ""))
+        for source in sorted(SOURCES.glob("cuda/**/*.cu")):
+            hopper_only = source.is_relative_to(SOURCES / "cuda" / "sm90")
+            targets = [arch for arch in toolkit.architectures if arch == SM90 or not hopper_only]
+            if targets:
+                yield source, [*device, *(f"-gencode={arch.gencode}" for arch in targets)]
+
+    # The linker keeps the first copy of an inline function, so the widest instructions come last.
+    if platform.machine() == "x86_64":
+        for ending, flags in ISA_FLAGS.items():
+            for source in sorted(SOURCES.rglob(f"*{ending}")):
+                yield source, [*host, *flags]
+
+
+def nvcc_command(compiler: list[str], toolkit: Toolkit) -> list[str]:
+    return [toolkit.nvcc, f"-ccbin={compiler[-1]}"]
+
+
+def ninja_file(compiler: list[str], toolkit: Toolkit | None) -> str:
+    def path(name: Path | str) -> str:
+        return re.sub(r"([$ :])", r"$\1", str(name))
+
+    def command(words: list[str]) -> str:
+        return shlex.join(words).replace("$", "$$")
+
+    # nvcc knows where its static runtime lies, so it drives the link when there is one.
+    linker = (
+        [*nvcc_command(compiler, toolkit), "-cudart=static", "-nodlink"] if toolkit else compiler
+    )
+    # An empty libtorch.so leaves that name among the library's dependencies. When it is loaded,
+    # the name matches the copy that torch has brought, whichever version and build that is.
+    lines = [
+        "rule stub",
+        f"  command = {command(compiler)} -shared -x c++ /dev/null -Wl,-soname,$out -o $out",
+        "rule compile",
+        "  command = $compiler -MD -MF $out.d -c $in -o $out",
+        "  description = $out",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        "rule link",
+        f"  command = {command(linker)} -shared $in -o $out"
+        " -Xlinker --version-script=exports.map -Xlinker --no-as-needed -L. -ltorch",
+        "  description = $out",
+        "build libtorch.so: stub",
+    ]
+    objects = []
+    for source, words in compile_commands(compiler, toolkit):
+        objects.append(path(f"{source.relative_to(SOURCES)}.o"))
+        lines += [f"build {objects[-1]}: compile {path(source)}", f"  compiler = {command(words)}"]
+    lines.append(f"build {LIBRARY}: link {' '.join(objects)} | libtorch.so")
+    return "\n".join(lines) + "\n"
+
+
+def install(library: Path, output: Path) -> None:
+    """Replace `output` by renaming, so that a process that has it loaded is not disturbed."""
+    if output.exists() and output.stat().st_mtime_ns == library.stat().st_mtime_ns:
+        return
+    output.parent.mkdir(parents=True, exist_ok=True)
+    partial = output.with_suffix(f".{os.getpid()}.so")
+    shutil.copy2(library, partial)
+    partial.replace(output)
+
+
+def build(output: Path, folder: Path | None) -> None:
+    if sys.platform != "linux":
+        raise BuildError(f"only Linux is supported, got {sys.platform}")
+    import fcntl
+
+    compiler, toolkit = find_compiler(), find_toolkit()
+    # One folder per configuration, so that switching between them recompiles nothing.
+    variant = "-".join(arch.name for arch in toolkit.architectures) if toolkit else "cpu"
+    folder = folder or ROOT / "build" / variant
+    folder.mkdir(parents=True, exist_ok=True)
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (folder / "build.ninja").write_text(ninja_file(compiler, toolkit))
+        (folder / "exports.map").write_text("{ global: torch_fp4_*; local: *; };\n")
+        if subprocess.run([find_ninja(), "-j", jobs], cwd=folder, check=False).returncode:
+            hint = " TORCH_FP4_CUDA=0 leaves the CUDA code out." if toolkit else ""
+            raise BuildError(f"the build failed; the compiler's output is above.{hint}")
+        install(folder / LIBRARY, output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--output", type=Path, default=SOURCES.parent / LIBRARY, help="default: in the package"
+    )
+    parser.add_argument("--build-dir", type=Path, help="for the objects; default: under build/")
+    arguments = parser.parse_args()
+    try:
+        build(arguments.output, arguments.build_dir)
+    except BuildError as error:
+        sys.exit(f"torch_fp4: {error}")
+
+
+if __name__ == "__main__":
+    main()
