@@ -1,0 +1,32 @@
+"""Under autocast the products cast float x as `F.linear` would, and touch nothing else.
+
+`torch.library.register_autocast` will not do: it drops keyword arguments, and would also cast
+FP8 activations, typed scales and global scales.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from torch_fp4._formats import FLOAT_DTYPES
+from torch_fp4.ops import library
+
+
+def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
+    autocast = torch.DispatchKeySet(key)
+
+    def kernel(x: Tensor, *args: Any, **options: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(autocast):
+            if x.dtype in FLOAT_DTYPES:
+                x = x.to(torch.get_autocast_dtype(device_type))
+            return op(x, *args, **options)
+
+    library.impl(op, kernel, key.name)
+
+
+for _product in (torch.ops.fp4.gemm, torch.ops.fp4.gemv):
+    for _op in (_product.default, _product.out):
+        _register(_op, "cpu", torch.DispatchKey.AutocastCPU)
+        _register(_op, "cuda", torch.DispatchKey.AutocastCUDA)

@@ -1,0 +1,52 @@
+"""`quantize`, and the container that it returns."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_fp4 import _checks, ops  # noqa: F401
+from torch_fp4._formats import NVFP4
+
+# The largest E2M1 code times the largest E4M3 scale.
+_NVFP4_RANGE = 6.0 * 448.0
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A tensor in 4 bits. Each value is code * block scale * global scale."""
+
+    codes: Tensor  # uint8 [..., K/2], low nibble first
+    scale: Tensor  # uint8 [..., K/block]
+    global_scale: Tensor | None  # a float32 scalar for NVFP4; None for MXFP4
+    format: str
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return the values as bfloat16, float16 or float32."""
+        values: Tensor = torch.ops.fp4.dequantize(
+            self.codes, self.scale, self.global_scale, format=self.format, dtype=dtype
+        )
+        return values
+
+
+def _nvfp4_global_scale(x: Tensor) -> Tensor:
+    if x.numel() == 0:
+        return x.new_ones((), dtype=torch.float32)
+    largest = x.abs().nan_to_num_(nan=0.0, posinf=0.0).max().float()
+    # The divisor is a tensor because CUDA multiplies by a scalar's reciprocal, which rounds twice.
+    scale = largest / torch.full_like(largest, _NVFP4_RANGE)
+    return torch.where(scale > 0, scale, 1.0)
+
+
+def quantize(x: Tensor, format: str, *, rule: str | None = None) -> Quantized:
+    """Quantise `x` along its last dimension to "nvfp4" or "mxfp4".
+
+    For NVFP4 this chooses the global scale, so that the largest finite magnitude gets the largest
+    block scale. `rule` picks the block scales: "max" for NVFP4; "even" (the default), "floor" or
+    "rceil" for MXFP4. The result is detached.
+    """
+    _checks.check_float("x", x.dtype)
+    x = x.detach()
+    global_scale = _nvfp4_global_scale(x) if format == NVFP4.name else None
+    codes, scale = torch.ops.fp4.quantize(x, format, global_scale, rule=rule)
+    return Quantized(codes, scale, global_scale, format)

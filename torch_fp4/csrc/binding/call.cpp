@@ -1,0 +1,70 @@
+#include "binding/call.h"
+
+#include <stdexcept>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace fp4::binding {
+namespace {
+
+#ifdef FP4_WITH_CUDA
+constexpr bool kWithCuda = true;
+#else
+constexpr bool kWithCuda = false;
+#endif
+
+void parallel_for(int64_t count, int64_t grain, cpu::Context::Body body, void* state) {
+  check(torch_parallel_for(0, count, grain, body, state), "run a parallel loop");
+}
+
+cpu::Context cpu_context(Scratch& scratch) {
+  uint32_t threads;
+  check(torch_get_num_threads(&threads), "count its threads");
+  return {int(threads), parallel_for, scratch};
+}
+
+}  // namespace
+
+Call::Call(Device device) : device_(device) {
+  if (device.is_cpu()) return;
+  if (!kWithCuda)
+    throw std::runtime_error(
+        "torch_fp4 was built without CUDA, and got a CUDA tensor. Install the CUDA toolkit, put "
+        "nvcc on PATH or set CUDA_HOME, and run `TORCH_FP4_CUDA=1 pip install .` in the source "
+        "folder; or move the tensors to the CPU.");
+  if (!aoti_torch_get_current_cuda_stream)
+    throw std::runtime_error(
+        "torch_fp4 cannot reach this torch's CUDA streams. Install a CUDA build of torch.");
+  check(aoti_torch_get_current_cuda_stream(device.index, &stream_), "find the current stream");
+  check(aoti_torch_create_device_guard(device.index, &guard_), "switch device");
+}
+
+Call::~Call() {
+  if (guard_) aoti_torch_delete_device_guard(guard_);
+}
+
+const Tensor& Call::temporary(Dims sizes, ScalarType dtype) {
+  return temporaries_.emplace_back(Tensor::empty(sizes, dtype, device_));
+}
+
+void* Call::allocate(size_t bytes) {
+  return temporary(Shape({}, {int64_t(bytes)}), ScalarType::uint8).mutable_data();
+}
+
+void Call::run(const Product& product, int64_t streams) {
+  if (device_.is_cpu()) return cpu::multiply(product, cpu_context(*this));
+  if constexpr (kWithCuda) cuda::multiply(product, streams, {device_.index, stream_, *this});
+}
+
+void Call::run(const Quantization& problem) {
+  if (device_.is_cpu()) return cpu::quantize(problem, cpu_context(*this));
+  if constexpr (kWithCuda) cuda::quantize(problem, {device_.index, stream_, *this});
+}
+
+void Call::run(const Dequantization& problem) {
+  if (device_.is_cpu()) return cpu::dequantize(problem, cpu_context(*this));
+  if constexpr (kWithCuda) cuda::dequantize(problem, {device_.index, stream_, *this});
+}
+
+}  // namespace fp4::binding

@@ -1,0 +1,35 @@
+// What one call needs from torch on its device: the device made current, temporary tensors, and
+// the thread pool or the stream for the back end.
+#pragma once
+
+#include <vector>
+
+#include "binding/tensor.h"
+#include "core/problem.h"
+
+namespace fp4::binding {
+
+class Call final : private Scratch {
+ public:
+  explicit Call(Device device);
+  Call(const Call&) = delete;
+  ~Call();
+
+  // A contiguous tensor that lives as long as the call; the reference, until the next is made.
+  // A GPU may still be using it by then, which is safe: torch reuses memory in stream order.
+  const Tensor& temporary(Dims sizes, ScalarType dtype);
+
+  void run(const Product& product, int64_t streams);
+  void run(const Quantization& problem);
+  void run(const Dequantization& problem);
+
+ private:
+  void* allocate(size_t bytes) override;
+
+  Device device_;
+  DeviceGuardHandle guard_ = nullptr;
+  void* stream_ = nullptr;
+  std::vector<Tensor> temporaries_;
+};
+
+}  // namespace fp4::binding

@@ -1,0 +1,35 @@
+"""The schemas of `torch.ops.fp4`. docs/api.md says what the arguments mean.
+
+The CPU and CUDA kernels are native and register themselves. Schemas are defined here because tags
+cannot be set through the C interface of torch 2.11.
+"""
+
+import torch
+
+from torch_fp4 import _native  # noqa: F401
+
+_PRODUCT_ARGUMENTS = (
+    "Tensor x, Tensor w, Tensor w_scale, Tensor? x_scale=None, "
+    "Tensor? w_global_scale=None, Tensor? x_global_scale=None, Tensor? bias=None, *, "
+    "str? format=None, bool quantize_x=False, "
+    'str w_layout="row", str w_scale_layout="row", str x_scale_layout="row"'
+)
+
+# Calls are matched to overloads in this order and a miss is slow, so the usual form comes first.
+_SCHEMAS = (
+    f"gemm({_PRODUCT_ARGUMENTS}, ScalarType? out_dtype=None, int streams=0) -> Tensor",
+    f"gemv({_PRODUCT_ARGUMENTS}, ScalarType? out_dtype=None, int streams=0) -> Tensor",
+    f"gemm.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, int streams=0) -> ()",
+    f"gemv.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, int streams=0) -> ()",
+    "quantize(Tensor x, str format, Tensor? global_scale=None, *, "
+    'str? rule=None, str scale_layout="row") -> (Tensor codes, Tensor scale)',
+    "dequantize(Tensor codes, Tensor scale, Tensor? global_scale=None, *, "
+    'str? format=None, str scale_layout="row", ScalarType? dtype=None) -> Tensor',
+)
+
+# With exact strides, compiled calls see what eager ones see and inductor never copies a weight.
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+
+library = torch.library.Library("fp4", "DEF")
+for _schema in _SCHEMAS:
+    library.define(_schema, tags=_TAGS)
