@@ -51,8 +51,8 @@ def per_row(global_scale: Tensor | None, like: Tensor) -> Tensor:
 def dequantize(
     codes: Tensor, scale: Tensor, format: str, global_scale: Tensor | None = None
 ) -> Tensor:
-    """code × block scale × global scale, which float64 holds exactly. Scales are row-major."""
-    blocks = decode_codes(codes).unflatten(-1, (scale.shape[-1], BLOCK_SIZE[format]))
+    """code * block scale * global scale, which float64 holds exactly. Scales are row-major."""
+    blocks = decode_codes(codes).reshape(*scale.shape, BLOCK_SIZE[format])
     factors = decode_scales(scale, format) * per_row(global_scale, scale)
     return (blocks * factors.unsqueeze(-1)).flatten(-2)
 
@@ -83,7 +83,7 @@ def _divide(dividend: Tensor, divisor: float) -> Tensor:
 
 
 def nvfp4_global_scale(x: Tensor) -> Tensor:
-    """The largest finite magnitude over 6 × 448, or 1 where there is none above zero."""
+    """The largest finite magnitude over 6 * 448, or 1 where there is none above zero."""
     magnitudes = x.float().abs().nan_to_num(nan=0, posinf=0).flatten()
     largest = torch.cat([magnitudes, magnitudes.new_zeros(1)]).max()
     return torch.where(largest > 0, _divide(largest, 6 * 448), 1)
@@ -119,13 +119,14 @@ def quantize(
 
     if format == "nvfp4":
         scale = _nvfp4_scale(largest, global_scale.abs())
-        scaled = blocks / (decode_scales(scale, format).float() * global_scale).unsqueeze(-1)
     else:
         scale = _mxfp4_scale(largest, global_scale.abs(), rule)
-        scaled = blocks / global_scale.unsqueeze(-1) / decode_scales(scale, format).unsqueeze(-1)
-
     scale = torch.where(largest.isfinite() & ~global_scale.isnan(), scale, NAN_SCALE[format])
-    codes = encode_e2m1(torch.where(blocks == 0, blocks, scaled.float()))
+
+    divisor = (decode_scales(scale, format).float() * global_scale).unsqueeze(-1)
+    # Zero stays zero even where the divisor is zero.
+    divisor = torch.where(blocks == 0, torch.ones_like(divisor).copysign(divisor), divisor)
+    codes = encode_e2m1(blocks / divisor)
     codes = codes.masked_fill((scale == NAN_SCALE[format]).unsqueeze(-1), 0).flatten(-2)
     return codes[..., 0::2] | codes[..., 1::2] << 4, scale
 
@@ -134,7 +135,7 @@ def _scatter_slices(source: Tensor, offset: Tensor, shape: tuple[int, int], fill
     """Puts element `[r, c]` of each slice at `offset[r, c]` of a filled slice of `shape`."""
     result = source.new_full((*source.shape[:-2], math.prod(shape)), fill)
     result[..., offset.flatten()] = source.flatten(-2)
-    return result.unflatten(-1, shape)
+    return result.reshape(*source.shape[:-2], *shape)
 
 
 def _row_and_column(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,3 +170,23 @@ def swizzle_codes(codes: Tensor, layout: str) -> Tensor:
     n, j = _row_and_column(codes)
     offset = n // 16 * 16 * row_bytes + j // 16 * 256 + n % 16 * 16 + j % 16
     return _scatter_slices(codes, offset, (rows, row_bytes), 0)
+
+
+def assert_quantized(
+    actual: tuple[Tensor, Tensor],
+    x: Tensor,
+    format: str,
+    global_scale: Tensor | None = None,
+    rule: str | None = None,
+    scale_layout: str = "row",
+) -> None:
+    """Raises AssertionError unless `actual` holds the codes and scales of x. Padding is free."""
+    codes, scale = quantize(x, format, global_scale, rule)
+    is_data = swizzle_scales(torch.ones_like(scale), scale_layout).bool()
+    scale = swizzle_scales(scale, scale_layout)
+    if (actual[0].shape, actual[1].shape) != (codes.shape, scale.shape):
+        raise AssertionError(f"the shapes are {list(actual[0].shape)} and {list(actual[1].shape)}")
+    wrong_codes = int((actual[0] != codes).sum())
+    wrong_scales = int(((actual[1] != scale) & is_data).sum())
+    if wrong_codes or wrong_scales:
+        raise AssertionError(f"{wrong_codes} code bytes and {wrong_scales} scale bytes are wrong")
