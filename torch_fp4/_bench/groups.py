@@ -1,0 +1,132 @@
+"""What the benchmark measures: named groups of rows."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+
+from torch_fp4._testing.cases import Case
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One line of the table. A conversion works on the case's N by K weight."""
+
+    case: Case
+    job: Literal["product", "host", "quantize", "dequantize"] = "product"
+    streams: int = 0
+
+    @property
+    def variant(self) -> str:
+        """All but the format and the shape. Rows that share it share a geometric mean."""
+        case = self.case
+        words = [f"{case.x} x", f"{case.w_scale_layout} scales"]
+        if self.job in ("quantize", "dequantize"):
+            words[0] = f"{self.job}, {case.x}"
+        if case.quantize_x:
+            words.append("quantize_x")
+        if self.streams:
+            words.append(f"streams={self.streams}")
+        return ", ".join(words)
+
+    @property
+    def shape(self) -> str:
+        is_conversion = self.job in ("quantize", "dequantize")
+        return f"{self.case.n}x{self.case.k}" if is_conversion else self.case.shape
+
+
+_FORMATS = ("nvfp4", "mxfp4")
+# N and K of Llama 3 8B's attention output, fused gate and up, and down projections.
+_LLAMA_8B = ((4096, 4096), (28672, 4096), (4096, 14336))
+# M, N and K of the two GPU MODE problems, with L for the first.
+_GEMV_CONTEST = ((1, 7168, 16384, 1), (1, 4096, 7168, 8), (1, 7168, 2048, 4))
+_MM_CONTEST = (
+    (4, 2880, 512),
+    (16, 2112, 7168),
+    (32, 4096, 512),
+    (32, 2880, 512),
+    (64, 7168, 2048),
+    (256, 3072, 1536),
+)
+_PACKED_GEMM = ((128, 7168, 16384), (128, 4096, 7168), (128, 7168, 2048))
+_OTHER_LAYERS = (
+    ("mxfp4", 1, 5760, 2880),  # gpt-oss: an expert's gate and up
+    ("mxfp4", 8, 2880, 2880),  # its down
+    ("mxfp4", 100, 5120, 2880),  # its fused q, k and v
+    ("mxfp4", 1000, 2880, 4096),  # its attention output
+    ("nvfp4", 2, 10240, 8192),  # Llama 3 70B: q, k and v
+    ("nvfp4", 24, 8192, 28672),  # its down
+    ("nvfp4", 4, 3584, 18944),  # Qwen2.5 7B: down
+    ("nvfp4", 48, 4608, 3584),  # its q, k and v
+    ("nvfp4", 12, 5120, 25600),  # Qwen3 32B: down
+    ("mxfp4", 160, 5120, 8192),  # its attention output
+    ("mxfp4", 32, 24576, 1536),  # DeepSeek-V3: q up
+    ("nvfp4", 500, 7168, 2048),  # an expert's down
+)
+_SWEEP_M = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+
+
+def _rows(formats: Iterable[str], shapes: Iterable[tuple[int, ...]], **options: Any) -> list[Row]:
+    """Each shape in each format. NVFP4 has its global scale, as in checkpoints."""
+    rows = []
+    for format in formats:
+        defaults: dict[str, Any] = {"w_global_scale": "tensor"} if format == "nvfp4" else {}
+        for m, n, k, *batch in shapes:
+            slices = batch[0] if batch else None
+            rows.append(Row(Case(format, m, n, k, slices, **defaults | options)))
+    return rows
+
+
+def _llama(*token_counts: int) -> list[tuple[int, ...]]:
+    return [(m, n, k) for m in token_counts for n, k in _LLAMA_8B]
+
+
+def _gemv() -> list[Row]:
+    rows = []
+    for layout in ("row", "blocked"):
+        one_launch = _rows(
+            ["nvfp4"],
+            _GEMV_CONTEST,
+            op="gemv",
+            x="packed",
+            w_scale_layout=layout,
+            x_scale_layout=layout,
+            w_global_scale=None,
+            out_dtype=torch.float16,
+        )
+        rows += one_launch
+        rows += [Row(row.case, streams=8) for row in one_launch if row.case.slices != 1]
+    return rows
+
+
+def _convert() -> list[Row]:
+    rows = []
+    for layout, formats in ("row", _FORMATS), ("blocked", _FORMATS), ("aiter", ["mxfp4"]):
+        cases = [row.case for row in _rows(formats, [(1, 8192, 8192)], w_scale_layout=layout)]
+        rows += [Row(case, "quantize") for case in cases]
+        rows += [Row(case, "dequantize") for case in cases]
+    return rows
+
+
+GROUPS: dict[str, list[Row]] = {
+    "gemv": _gemv(),
+    "m1": _rows(_FORMATS, _llama(1)),
+    "m16": _rows(_FORMATS, _llama(16)),
+    "middle": _rows(_FORMATS, _llama(64, 256)),
+    "mxfp4_mm": _rows(["mxfp4"], _MM_CONTEST, quantize_x=True, w_scale_layout="aiter"),
+    "prefill": _rows(_FORMATS, _llama(4096)),
+    "prefill_w4a4": [
+        *_rows(["mxfp4"], _llama(4096), quantize_x=True),
+        *_rows(["mxfp4"], _llama(4096), quantize_x=True, w_scale_layout="aiter"),
+    ],
+    "packed": _rows(["nvfp4"], _PACKED_GEMM, x="packed"),
+    "layers": [row for format, m, n, k in _OTHER_LAYERS for row in _rows([format], [(m, n, k)])],
+    "sweep": _rows(["nvfp4"], [(m, 14336, 4096) for m in _SWEEP_M]),
+    "convert": _convert(),
+    "host": [
+        Row(row.case, "host") for row in _rows(["nvfp4"], [(m, 4096, 4096) for m in (1, 16, 256)])
+    ],
+    "cpu": _rows(_FORMATS, [(1, 4096, 14336), (16, 4096, 4096), (256, 4096, 4096)]),
+}
+DEFAULT_GROUPS = {"cpu": ["cpu"], "cuda": ["gemv", "m1", "m16"]}

@@ -1,0 +1,93 @@
+"""Measures a row against its rivals. A contender's failure costs only its own cell."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from torch_fp4 import _cpu, _plan
+from torch_fp4._bench import humming_rival, timing, trials
+from torch_fp4._bench.groups import Row
+from torch_fp4._bench.report import OURS, Result
+from torch_fp4._testing.cases import Case
+
+_Prepare = Callable[[Row, torch.device], list[timing.Trial]]
+
+_DENSE: dict[str, _Prepare] = {
+    "bf16": partial(trials.dense, torch.bfloat16),
+    "float32": partial(trials.dense, torch.float32),
+}
+_RIVALS_BY_JOB: dict[str, dict[str, _Prepare]] = {
+    "product": {"floor": trials.read_floor, **_DENSE, "humming": humming_rival.trials},
+    "host": _DENSE,
+    "quantize": {"copy": trials.copy_floor},
+    "dequantize": {"copy": trials.copy_floor},
+}
+RIVALS = ("floor", "copy", "bf16", "float32", "humming")
+GPU_ONLY_RIVALS = ("floor", "humming")
+
+
+def describe_plan(case: Case, card: _plan.Card) -> str:
+    return _plan.describe(
+        case.format,
+        case.m,
+        case.n,
+        case.k,
+        slices=case.slices or 1,
+        x=case.x,
+        quantize_x=case.quantize_x,
+        scale_layout=case.w_scale_layout,
+        card=card,
+    )
+
+
+class Runner:
+    def __init__(self, device: torch.device, rivals: Sequence[str]) -> None:
+        self._device = device
+        self._rivals = rivals
+        self._rival_times_us: dict[tuple[str, ...], float] = {}
+
+    def contenders(self, row: Row) -> dict[str, _Prepare]:
+        able = _RIVALS_BY_JOB[row.job]
+        return {OURS: trials.ours} | {name: able[name] for name in able if name in self._rivals}
+
+    def prepare(self, rows: Sequence[Row]) -> None:
+        """Does ahead of time the work that is faster in bulk."""
+        against_humming = [row for row in rows if "humming" in self.contenders(row)]
+        humming_rival.compile_kernels(against_humming, self._device)
+
+    def measure(self, group: str, row: Row) -> Result:
+        result = Result(group, row.variant, row.case.format, row.shape)
+        for name, prepare in self.contenders(row).items():
+            try:
+                if name == OURS:
+                    result.kernel = self._kernel(row)
+                    result.times_us[name] = self._time_us(prepare, row)
+                else:
+                    result.times_us[name] = self._rival_time_us(name, prepare, row)
+            except Exception as error:  # a rival may raise anything
+                reason = " ".join(str(error).split())
+                result.errors[name] = f"{type(error).__name__}: {reason}"
+        # The memory of dead graphs returns only here. A faulted device has been reported above.
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.empty_cache()
+        return result
+
+    def _kernel(self, row: Row) -> str:
+        if row.job not in ("product", "host"):
+            return ""
+        if self._device.type == "cpu":
+            return _cpu.isa()
+        return describe_plan(row.case, _plan.current_card())
+
+    def _rival_time_us(self, name: str, prepare: _Prepare, row: Row) -> float:
+        """Rows that differ only in what a rival never sees share its measurement."""
+        key = (name, row.job, row.shape, "" if name in _DENSE else row.case.format)
+        if key not in self._rival_times_us:
+            self._rival_times_us[key] = self._time_us(prepare, row)
+        return self._rival_times_us[key]
+
+    def _time_us(self, prepare: _Prepare, row: Row) -> float:
+        timer = timing.gpu_us if self._device.type == "cuda" else timing.cpu_us
+        return (timing.host_us if row.job == "host" else timer)(prepare(row, self._device))

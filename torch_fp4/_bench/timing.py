@@ -1,0 +1,137 @@
+"""Timers. Each checks a result, and returns the median time of one call in microseconds."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# Five times an H100's L2, so that weights come from memory as they do in a model.
+_ROTATION_BYTES = 256 * 2**20
+# Weights below 256 KiB would need more copies than this; their time is launch latency.
+_MAX_COPIES = 1024
+# Enough that the gap between two replays is lost in the calls.
+_MIN_CALLS_PER_GRAPH = 32
+# Longer calls reach the power limit, and slow down during the first second.
+_POWER_LIMITED_US = 100
+_LOAD_US = 1e6
+_SAMPLING_US = 2e4
+_CPU_SAMPLING_SECONDS = 0.3
+_MIN_SAMPLES = 5
+# Few enough that the launch queue never fills and makes the host wait for the device.
+_CALLS_PER_BURST = 100
+_BURSTS = 25
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One way to do a job: the same call on each copy of the weights."""
+
+    calls: Sequence[Callable[[], Any]]
+    check: Callable[[Any], None] | None = None  # raises if a call's result is wrong
+
+    def verify(self, result: Any) -> None:
+        if self.check:
+            self.check(result)
+
+
+def rotation(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    """The tensors, and enough copies of them to overflow every cache."""
+    count = min(math.ceil(_ROTATION_BYTES / sum(t.nbytes for t in tensors)), _MAX_COPIES)
+    return [tensors, *(tuple(t.clone() for t in tensors) for _ in range(count - 1))]
+
+
+@functools.cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    # One for all graphs, as cuBLAS keeps a workspace for each stream that it has seen.
+    return torch.cuda.Stream(device_index)
+
+
+class _Graph:
+    """A CUDA graph of back-to-back calls: whole turns of a trial's rotation."""
+
+    def __init__(self, trial: Trial) -> None:
+        calls = [*trial.calls] * math.ceil(_MIN_CALLS_PER_GRAPH / len(trial.calls))
+        self._call_count = len(calls)
+        self._graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+            calls[0]()  # rivals load kernels and make handles in their first call
+            torch.cuda.synchronize()
+            self._graph.capture_begin()
+            try:
+                for call in calls[:-1]:
+                    call()
+                result = calls[-1]()
+            finally:
+                self._graph.capture_end()
+        self._graph.replay()
+        trial.verify(result)
+        self.first_us = self._median_us(replays=1)
+
+    def steady_us(self) -> float:
+        replay_us = self.first_us * self._call_count
+        load = math.ceil(_LOAD_US / replay_us) if self.first_us > _POWER_LIMITED_US else 1
+        return self._median_us(max(_MIN_SAMPLES, math.ceil(_SAMPLING_US / replay_us)), load)
+
+    def _median_us(self, replays: int, untimed_replays: int = 1) -> float:
+        # Behind an untimed replay the device is never idle, so no launch latency is measured.
+        for _ in range(untimed_replays):
+            self._graph.replay()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        events[0].record()
+        for event in events[1:]:
+            self._graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        milliseconds = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+        return float(1e3 * statistics.median(milliseconds) / self._call_count)
+
+
+def gpu_us(trials: Sequence[Trial]) -> float:
+    """Device time of the best trial, by graph replay."""
+    graphs = sorted(map(_Graph, trials), key=lambda graph: graph.first_us)
+    if graphs[0].first_us > _POWER_LIMITED_US:
+        del graphs[1:]  # each would cost a second of load, to differ by a launch's latency
+    return min(graph.steady_us() for graph in graphs)
+
+
+def cpu_us(trials: Sequence[Trial]) -> float:
+    """Wall time of the best trial."""
+
+    def median_us(trial: Trial) -> float:
+        trial.verify(trial.calls[-1]())
+        seconds: list[float] = []
+        calls = itertools.cycle(trial.calls)
+        deadline = time.perf_counter() + _CPU_SAMPLING_SECONDS
+        while len(seconds) < _MIN_SAMPLES or time.perf_counter() < deadline:
+            call = next(calls)
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+        return 1e6 * statistics.median(seconds)
+
+    return min(map(median_us, trials))
+
+
+def host_us(trials: Sequence[Trial]) -> float:
+    """The time for which the best trial's eager call holds the host, without waiting for it."""
+
+    def burst_us(call: Callable[[], Any]) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_CALLS_PER_BURST):
+            call()
+        return 1e6 * (time.perf_counter() - start) / _CALLS_PER_BURST
+
+    def median_us(trial: Trial) -> float:
+        trial.verify(trial.calls[0]())
+        with torch.inference_mode():
+            return statistics.median(burst_us(trial.calls[0]) for _ in range(_BURSTS))
+
+    return min(map(median_us, trials))

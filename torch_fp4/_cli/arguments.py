@@ -1,0 +1,90 @@
+"""Arguments that several commands take: the user's products, and a device."""
+
+import argparse
+import re
+
+import torch
+
+from torch_fp4 import _native
+from torch_fp4._testing import reference
+from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
+
+
+class UsageError(Exception):
+    """The arguments ask for something impossible. The message is one line."""
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8}){2,3}", text):
+        raise argparse.ArgumentTypeError(
+            f"expected MxNxK or MxNxKxL with positive sizes, such as 1x4096x4096, got {text!r}"
+        )
+    return tuple(int(size) for size in text.split("x"))
+
+
+def add_product_arguments(parser: argparse.ArgumentParser) -> None:
+    products = parser.add_argument_group("your own products")
+    products.add_argument(
+        "--shape",
+        type=_shape,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="MxNxK[xL]",
+        help="M rows of x times an N by K weight, in L slices",
+    )
+    products.add_argument("--format", choices=list(reference.BLOCK_SIZE), help="default: both")
+    products.add_argument("--x", choices=X_KINDS, help="the kind of x; default: bfloat16")
+    products.add_argument("--quantize-x", action="store_true", help="quantise x inside the call")
+    products.add_argument(
+        "--scale-layout", choices=reference.SCALE_LAYOUTS["mxfp4"], help="default: row"
+    )
+
+
+def requested_products(arguments: argparse.Namespace) -> list[Case]:
+    """One case for each `--shape` in each requested format."""
+    options = (arguments.format, arguments.x, arguments.quantize_x, arguments.scale_layout)
+    if any(options) and not arguments.shape:
+        raise UsageError("--format, --x, --quantize-x and --scale-layout need a --shape")
+    x, layout = arguments.x or "bfloat16", arguments.scale_layout or "row"
+    if arguments.quantize_x and x not in FLOAT_KINDS:
+        raise UsageError(f"--quantize-x needs a float x, got --x {x}")
+
+    cases = []
+    for format in [arguments.format] if arguments.format else reference.BLOCK_SIZE:
+        if layout not in reference.SCALE_LAYOUTS[format]:
+            raise UsageError(f"--scale-layout {layout} needs --format mxfp4")
+        block_size = reference.BLOCK_SIZE[format]
+        for m, n, k, *batch in arguments.shape:
+            if k % block_size:
+                raise UsageError(f"K must be a multiple of {block_size} for {format}, got {k}")
+            cases.append(
+                Case(
+                    format,
+                    m,
+                    n,
+                    k,
+                    slices=batch[0] if batch else None,
+                    x=x,
+                    quantize_x=arguments.quantize_x,
+                    w_scale_layout=layout,
+                    x_scale_layout=layout if x == "packed" else "row",
+                )
+            )
+    return cases
+
+
+def usable_gpus() -> list[torch.device]:
+    """The GPUs that both torch and this build can use."""
+    count = torch.cuda.device_count() if _native.build_info().architectures else 0
+    return [torch.device("cuda", index) for index in range(count)]
+
+
+def device(text: str) -> torch.device:
+    """The type of a `--device` argument."""
+    devices = {str(device): device for device in (torch.device("cpu"), *usable_gpus())}
+    if (found := devices.get("cuda:0" if text == "cuda" else text)) is None:
+        raise argparse.ArgumentTypeError(
+            f"this machine and build have {', '.join(devices)}, got {text!r}"
+        )
+    return found

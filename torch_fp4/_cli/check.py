@@ -1,0 +1,120 @@
+"""Test every kernel that this machine can run against a float64 reference."""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from torch_fp4 import _cpu, _plan
+from torch_fp4._cli import arguments as shared
+from torch_fp4._testing import reference
+from torch_fp4._testing.cases import FLOAT_KINDS, Case, Operands
+
+_Checks = dict[str, Callable[[], None]]
+_Selection = contextlib.AbstractContextManager[object]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=shared.device, help="cpu or cuda[:N]; default: all")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    all_devices = [torch.device("cpu"), *shared.usable_gpus()]
+    failures = 0
+    for device in [arguments.device] if arguments.device else all_devices:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            checks = _product_checks(device) | _conversion_checks(device)
+            for kernel, selection in _kernels(device):
+                with selection:
+                    failures += _run_checks(f"{device} {kernel}", checks)
+    print(f"{failures} checks FAILED" if failures else "All checks passed")
+    return 1 if failures else 0
+
+
+def _kernels(device: torch.device) -> Iterator[tuple[str, _Selection]]:
+    """The name of each kernel on the device, and a context that selects it."""
+    if device.type == "cpu":
+        for isa in _cpu.isas():
+            yield isa, _cpu.force_isa(isa)
+    else:
+        yield "as planned", contextlib.nullcontext()
+        for plan in _plan.kernels(_plan.current_card()):
+            yield plan, _plan.force(plan)
+
+
+def _run_checks(label: str, checks: _Checks) -> int:
+    """Prints the outcome and returns the number of failures."""
+    failures = 0
+    for name, check in checks.items():
+        try:
+            check()
+        except (AssertionError, RuntimeError, ValueError) as error:
+            failures += 1
+            reason = str(error).removeprefix(f"{name}: ").partition("\n")[0]
+            print(f"FAILED {label}: {name}: {reason}")
+    print(f"{label}: {len(checks) - failures} of {len(checks)} passed", flush=True)
+    return failures
+
+
+def _cases() -> Iterator[Case]:
+    """Every kind of x on shapes from one row to several tiles, aligned and ragged."""
+    shapes = [(1, 256, 1024, None), (1, 72, 2880, 3), (13, 131, 608, None), (150, 272, 512, 2)]
+    for format, layouts in reference.SCALE_LAYOUTS.items():
+        for (m, n, k, slices), layout in zip(shapes, itertools.cycle(layouts)):
+            plain = Case(format, m, n, k, slices, op="gemv" if m == 1 else "gemm")
+            vary = partial(dataclasses.replace, plain)
+            yield plain
+            yield vary(x="float16", w_global_scale="tensor", w_scale_layout=layout)
+            yield vary(x="float32", w_global_scale="row", bias="row")
+            yield vary(x="fp8", x_global_scale="row", out_dtype=torch.float32)
+            yield vary(quantize_x=True, w_scale_layout=layouts[-1], out_dtype=torch.float32)
+            yield vary(x="packed", w_scale_layout=layout, x_scale_layout=layout)
+    yield Case("mxfp4", 8, 64, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
+
+
+def _product_checks(device: torch.device) -> _Checks:
+    return {str(case): partial(_check_product, case.build(device)) for case in _cases()}
+
+
+def _check_product(operands: Operands) -> None:
+    result = operands.run()
+    operands.assert_close(result)
+    if not torch.equal(operands.run(), result):
+        raise AssertionError("a second call gave other bits")
+
+
+def _conversion_checks(device: torch.device) -> _Checks:
+    checks: _Checks = {}
+    for format, (name, dtype) in itertools.product(reference.RULES, FLOAT_KINDS.items()):
+        x = Case(format, 133, 1, 352, x=name).build(device).x
+        x[0], x[1, 5], x[2, 40] = 0, math.nan, math.inf
+        for layout in reference.SCALE_LAYOUTS[format]:
+            for rule in reference.RULES[format]:
+                check = partial(_check_quantize, x, format, layout, rule)
+                checks[f"quantize-{format}-{name}-{layout}-{rule}"] = check
+            operands = Case(format, 1, 133, 352, w_scale_layout=layout).build(device)
+            check = partial(_check_dequantize, operands, dtype)
+            checks[f"dequantize-{format}-{name}-{layout}"] = check
+    return checks
+
+
+def _check_quantize(x: torch.Tensor, format: str, layout: str, rule: str) -> None:
+    global_scale = reference.nvfp4_global_scale(x) if format == "nvfp4" else None
+    actual = torch.ops.fp4.quantize(x, format, global_scale, rule=rule, scale_layout=layout)
+    reference.assert_quantized(actual, x, format, global_scale, rule, layout)
+
+
+def _check_dequantize(operands: Operands, dtype: torch.dtype) -> None:
+    format, layout = operands.case.format, operands.case.w_scale_layout
+    scale = operands.arguments()["w_scale"]
+    actual = torch.ops.fp4.dequantize(
+        operands.w, scale, format=format, scale_layout=layout, dtype=dtype
+    )
+    expected = reference.dequantize(operands.w, operands.w_scale, format).to(dtype)
+    if not torch.equal(actual, expected):
+        raise AssertionError("the values differ from the reference")
