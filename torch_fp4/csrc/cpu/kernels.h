@@ -19,25 +19,27 @@ struct Span {
 struct Tile {
   int64_t slice, m_begin, n_begin;
   int m_count, n_count;
-  const float* x;  // the tile's rows as [span][m_count][kSpanElements], padded with zeros
+  const float* x;  // the tile's rows as [span][m_count][kSpanElements]
 };
 
-constexpr int kTileColumnMultiple = 16;  // of `n_begin`
-
-constexpr int kDirectTileRows = 4;
-constexpr int kDirectTileColumns = 512;
-
-// A span of x and the tile's sums take 240 KiB together, to stay in L2.
+// The largest tiles. A span of x and the sums of a blocked one take 240 KiB, to stay in L2.
+constexpr int kDirectTileRows = 6;
 constexpr int kBlockedTileRows = 192;
-constexpr int kBlockedTileColumns = 64;
+constexpr int kTileColumns = 64;
+constexpr int kTileColumnMultiple = 16;  // narrower tiles would waste part of a panel
+
+// One way to compute a product.
+struct Route {
+  // Writes `kSpanElements` floats, in the route's own order: a span of x with its block scales
+  // applied, padded with zeros.
+  void (*expand_x)(const Product&, const Span&, float* values);
+  void (*multiply)(const Product&, const Tile&);
+};
 
 struct Kernels {
   void (*quantize)(const Quantization&, const Span&);
   void (*dequantize)(const Dequantization&, const Span&);
-  // Writes `kSpanElements` floats: a span of x with block scales applied, then zeros.
-  void (*expand_x)(const Product&, const Span&, float* values);
-  void (*multiply_direct)(const Product&, const Tile&);
-  void (*multiply_blocked)(const Product&, const Tile&);
+  Route direct, blocked;
 };
 
 struct InstructionSet {

@@ -18,7 +18,6 @@ constexpr double kMinProductsPerThread = 1 << 17;
 constexpr int kTilesPerThread = 8;
 
 struct Plan {
-  bool direct;
   int threads;
   int band_rows, tile_columns;
   int64_t bands_per_slice, bands, bands_per_pass, tiles_per_band;
@@ -27,7 +26,6 @@ struct Plan {
 
 Plan make_plan(const Product& product, int available_threads) {
   Plan plan;
-  plan.direct = product.m <= kDirectTileRows;
   const double products = double(product.slices * product.m * product.n) * double(product.k + 1);
   plan.threads = int(std::clamp<double>(products / kMinProductsPerThread, 1, available_threads));
 
@@ -40,9 +38,8 @@ Plan make_plan(const Product& product, int available_threads) {
       std::clamp<int64_t>(kPassBytes / sizeof(float) / plan.band_floats, 1, plan.bands);
 
   const int64_t wanted_tiles = ceil_div(plan.threads * kTilesPerThread, plan.bands_per_pass);
-  plan.tile_columns =
-      int(std::min<int64_t>(round_up(ceil_div(product.n, wanted_tiles), kTileColumnMultiple),
-                            plan.direct ? kDirectTileColumns : kBlockedTileColumns));
+  plan.tile_columns = int(std::min<int64_t>(
+      round_up(ceil_div(product.n, wanted_tiles), kTileColumnMultiple), kTileColumns));
   plan.tiles_per_band = ceil_div(product.n, plan.tile_columns);
   return plan;
 }
@@ -63,7 +60,7 @@ Band locate_band(const Product& product, const Plan& plan, int64_t index) {
 void multiply(const Product& product, const Context& context) {
   const Kernels& kernels = select_kernels(product.format);
   const Plan plan = make_plan(product, std::max(context.threads, 1));
-  const auto multiply_tile = plan.direct ? kernels.multiply_direct : kernels.multiply_blocked;
+  const Route& route = product.m <= kDirectTileRows ? kernels.direct : kernels.blocked;
   float* const x = static_cast<float*>(
       context.scratch.allocate(plan.bands_per_pass * plan.band_floats * sizeof(float)));
 
@@ -74,9 +71,9 @@ void multiply(const Product& product, const Context& context) {
     for_each_span(context, bands, plan.band_rows, product.k, [&](const Span& span) {
       const Band band = locate_band(product, plan, first_band + span.slice);
       if (span.row >= band.m_count) return;
-      kernels.expand_x(product, {band.slice, band.m_begin + span.row, span.k_begin, span.k_count},
-                       x + span.slice * plan.band_floats + span.k_begin * band.m_count +
-                           span.row * kSpanElements);
+      route.expand_x(product, {band.slice, band.m_begin + span.row, span.k_begin, span.k_count},
+                     x + span.slice * plan.band_floats + span.k_begin * band.m_count +
+                         span.row * kSpanElements);
     });
 
     for_each_task(context, plan.threads, bands * plan.tiles_per_band, [&](int64_t task) {
@@ -84,8 +81,8 @@ void multiply(const Product& product, const Context& context) {
       const Band band = locate_band(product, plan, first_band + band_in_pass);
       const int64_t n_begin = task % plan.tiles_per_band * plan.tile_columns;
       const int n_count = int(std::min<int64_t>(plan.tile_columns, product.n - n_begin));
-      multiply_tile(product, {band.slice, band.m_begin, n_begin, band.m_count, n_count,
-                              x + band_in_pass * plan.band_floats});
+      route.multiply(product, {band.slice, band.m_begin, n_begin, band.m_count, n_count,
+                               x + band_in_pass * plan.band_floats});
     });
   }
 }

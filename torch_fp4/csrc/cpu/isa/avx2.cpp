@@ -11,27 +11,26 @@ struct Avx2 {
   static constexpr int kLanes = 8;
   using Floats = float __attribute__((vector_size(32)));
   using Words = uint32_t __attribute__((vector_size(32)));
-  using Ints = int32_t __attribute__((vector_size(32)));
 
   static FP4_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-  static FP4_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
-  static FP4_INLINE Floats broadcast(const float* value) { return _mm256_set1_ps(*value); }
+  static FP4_INLINE Floats broadcast(float value) { return _mm256_set1_ps(value); }
 
-  static FP4_INLINE Words load_segments(const uint8_t* data, int64_t stride) {
-    return Words(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(data)),
-                                         load<__m128i>(data + stride), 1));
+  static FP4_INLINE float sum_lanes(Floats a) {
+    const __m128 four = _mm256_castps256_ps128(a) + _mm256_extractf128_ps(a, 1);
+    const __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
   }
 
-  // Broadcasts need only a load port and blends take any port, which spares the shuffle ports.
-  static FP4_INLINE Words load_words(const uint8_t* data, int64_t stride) {
-    const auto word = [&](int lane) { return _mm256_set1_epi32(load<int>(data + lane * stride)); };
-    const auto pair = [&](int lane) {
-      return _mm256_blend_epi32(word(lane), word(lane + 1), 0xAA);
-    };
-    const auto quad = [&](int lane) {
-      return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xCC);
-    };
-    return Words(_mm256_blend_epi32(quad(0), quad(4), 0xF0));
+  // Broadcasts need only a load port and a blend takes any port, which spares the shuffle ports.
+  template <class ValueOf>
+  static FP4_INLINE Floats fill_segments(ValueOf value_of) {
+    return _mm256_blend_ps(broadcast(value_of(0)), broadcast(value_of(1)), 0xF0);
+  }
+
+  template <class T>
+  static FP4_INLINE Words load_segments(const T* data, int64_t stride) {
+    return Words(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(data)),
+                                         load<__m128i>(data + stride), 1));
   }
 
   template <int kBits>

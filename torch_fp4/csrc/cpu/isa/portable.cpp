@@ -18,23 +18,20 @@ struct Portable {
   static constexpr int kLanes = 4;
   using Floats = float __attribute__((vector_size(16)));
   using Words = uint32_t __attribute__((vector_size(16)));
-  using Ints = int32_t __attribute__((vector_size(16)));
   using Shorts = uint16_t __attribute__((vector_size(16)));
   using Bytes = int8_t __attribute__((vector_size(16)));
 
   // Unfused, the product is still exact for every x but float32.
   static FP4_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-  static FP4_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
-  static FP4_INLINE Floats broadcast(const float* value) {
-    return Floats{*value, *value, *value, *value};
+  static FP4_INLINE Floats broadcast(float value) { return Floats{value, value, value, value}; }
+  static FP4_INLINE float sum_lanes(Floats a) { return (a[0] + a[2]) + (a[1] + a[3]); }
+
+  template <class ValueOf>
+  static FP4_INLINE Floats fill_segments(ValueOf value_of) {
+    return broadcast(value_of(0));
   }
 
-  static FP4_INLINE Words load_segments(const uint8_t* data, int64_t) { return load<Words>(data); }
-
-  static FP4_INLINE Words load_words(const uint8_t* data, int64_t stride) {
-    return Words{load<uint32_t>(data), load<uint32_t>(data + stride),
-                 load<uint32_t>(data + 2 * stride), load<uint32_t>(data + 3 * stride)};
-  }
+  static FP4_INLINE Words load_segments(const void* data, int64_t) { return load<Words>(data); }
 
   template <int kBits>
   static FP4_INLINE Halves<Words> interleave(Words first, Words second) {

@@ -1,95 +1,140 @@
 // The product for many rows of x: an SGEMM whose packing step is the weight's decoder.
 //
-// For each span of k, two strips at a time are decoded and scaled into a panel in L1, and all rows
-// of the tile pass over it, six at a time, from L2. A code times its scale is exact in float32.
-// The limit is the multiply-add units; decoding a panel costs about as much as three rows of x.
+// Vectors run along n, and x is broadcast. For each span of k, two vectors' worth of weight rows
+// are decoded and scaled into a panel in L1; a code times its scale is exact in float32. All rows
+// of the tile then pass over the panel, six at a time, from L2.
+// The limit is the multiply-add units: decoding a panel costs as much as a few rows of x.
 #pragma once
 
 #include "cpu/kernels/epilogue.h"
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/packed.h"
 
 namespace fp4::cpu {
 
-// Twelve sums, two vectors of weights and a broadcast of x fit sixteen registers.
-constexpr int kPanelStrips = 2;
-constexpr int kRegisterRows = 6;
-
-template <class Isa>
-struct PanelWriter {
-  using Floats = typename Isa::Floats;
-
-  Floats* column;  // of a panel laid out as [k][kPanelStrips]
-  Floats scales;
-
-  FP4_INLINE void begin_block(Floats block_scales) { scales = block_scales; }
-  FP4_INLINE void visit(int k, int offset, Floats weights) {
-    (column + k * kPanelStrips)[offset * kPanelStrips] = weights * scales;
-  }
-  FP4_INLINE void end_block(Floats) {}
-};
-
-// Adds kRows rows of x times the panel to `sums`.
-template <class Isa, int kRows>
-void multiply_panel(const float* x, const typename Isa::Floats* panel, int k_count, float* sums) {
-  using Floats = typename Isa::Floats;
-  Floats span_sums[kRows][kPanelStrips] = {};
-#pragma GCC unroll 4
-  for (int k = 0; k < k_count; ++k, ++x, panel += kPanelStrips) {
-    FP4_UNROLL
-    for (int m = 0; m < kRows; ++m) {
-      const Floats value = Isa::broadcast(x + m * kSpanElements);
-      FP4_UNROLL
-      for (int strip = 0; strip < kPanelStrips; ++strip)
-        span_sums[m][strip] = Isa::fma(panel[strip], value, span_sums[m][strip]);
-    }
-  }
-  FP4_UNROLL
-  for (int m = 0; m < kRows; ++m) {
-    FP4_UNROLL
-    for (int strip = 0; strip < kPanelStrips; ++strip) {
-      float* const sum = sums + m * kBlockedTileColumns + strip * Isa::kLanes;
-      store(sum, load<Floats>(sum) + span_sums[m][strip]);
-    }
-  }
-}
-
 template <class Isa, Format kFormat>
-void decode_panel(const Product& product, int64_t slice, int64_t first_row, int64_t k_begin,
-                  typename Isa::Floats* panel) {
-  for (int strip = 0; strip < kPanelStrips; ++strip) {
-    // A strip past the last row repeats the first strip, and its sums are dropped.
-    const int64_t row = first_row + strip * Isa::kLanes;
-    PanelWriter<Isa> writer{panel + strip, {}};
-    Strip<Isa, kFormat>(product, slice, row < product.n ? row : first_row)
-        .decode_span(k_begin, writer);
+class BlockedProduct {
+ public:
+  static void multiply(const Product& product, const Tile& tile) {
+    alignas(64) Panel panel;
+    alignas(64) float sums[kBlockedTileRows][kTileColumns];
+    memset(sums, 0, tile.m_count * sizeof(sums[0]));
+
+    for (int64_t k = 0; k < product.k; k += kSpanElements) {
+      const float* const x = tile.x + k * tile.m_count;
+      const int k_count = at_most(kSpanElements, product.k - k);
+      for (int n = 0; n < tile.n_count; n += kPanelColumns) {
+        decode_panel(product.w, {tile.slice, tile.n_begin + n, k, k_count},
+                     at_most(kPanelColumns, tile.n_count - n), panel);
+        for (int m = 0, rows; m < tile.m_count; m += rows) {
+          // The last two steps share their rows: one or two alone would wait on latency.
+          const int left = tile.m_count - m;
+          rows = left <= kRegisterRows ? left : at_most(kRegisterRows, ceil_div(left, 2));
+          with_constant<kRegisterRows>(rows, [&](auto count) {
+            multiply_panel<decltype(count)::value>(x + m * kSpanElements, panel, k_count,
+                                                   &sums[m][n]);
+          });
+        }
+      }
+    }
+    write_tile<Isa>(product, tile, sums);
   }
-}
 
-template <class Isa, Format kFormat>
-void multiply_blocked(const Product& product, const Tile& tile) {
-  constexpr int kPanelColumns = kPanelStrips * Isa::kLanes;
-  static_assert(kBlockedTileColumns % kPanelColumns == 0);
-  alignas(64) typename Isa::Floats panel[kSpanElements * kPanelStrips];
-  alignas(64) float sums[kBlockedTileRows][kBlockedTileColumns];
-  memset(sums, 0, tile.m_count * sizeof(sums[0]));
+ private:
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr int kBlock = block_size(kFormat);
+  // Twelve sums, two vectors of weights and a broadcast of x fit sixteen registers.
+  static constexpr int kRegisterRows = 6;
+  static constexpr int kPanelVectors = 2;
+  static constexpr int kPanelColumns = kPanelVectors * kLanes;
+  static_assert(kTileColumnMultiple % kPanelColumns == 0);
+  using Panel = Floats[kSpanElements][kPanelVectors];
+  using CodeRow = uint8_t[kSpanElements / 2];
 
-  for (int64_t k = 0; k < product.k; k += kSpanElements) {
-    const float* const x = tile.x + k * tile.m_count;
-    const int k_count = at_most(kSpanElements, product.k - k);
-    for (int n = 0; n < tile.n_count; n += kPanelColumns) {
-      decode_panel<Isa, kFormat>(product, tile.slice, tile.n_begin + n, k, panel);
-      for (int m = 0, rows; m < tile.m_count; m += rows) {
-        // The last two steps share their rows: one or two alone would wait on latency.
-        const int left = tile.m_count - m;
-        rows = left <= kRegisterRows ? left : at_most(kRegisterRows, ceil_div(left, 2));
-        with_constant<kRegisterRows>(rows, [&](auto count) {
-          multiply_panel<Isa, decltype(count)::value>(x + m * kSpanElements, panel, k_count,
-                                                      &sums[m][n]);
-        });
+  // Decodes the span in each of `rows` rows, of which `first` names the first.
+  FP4_NO_INLINE static void decode_panel(const Operand& w, const Span& first, int rows,
+                                         Panel& panel) {
+    // Gathering first leaves the decoder one layout and no ragged edge.
+    alignas(64) CodeRow codes[kPanelColumns];
+    alignas(64) float scales[kSpanElements / kBlock][kPanelColumns];
+    if (rows < kPanelColumns || first.k_count % kChunkElements != 0) {
+      memset(codes, 0, sizeof(codes));
+      memset(scales, 0, sizeof(scales));
+    }
+    const int64_t code_offset = code_column_offset(w.layout, first.k_begin / 2);
+    const int64_t scale_offset = scale_column_offset(w.scales.layout, first.k_begin / kBlock);
+    const int blocks = first.k_count / kBlock;
+    for (int row = 0; row < rows; ++row) {
+      const uint8_t* const row_codes = w.row(first.slice, first.row + row) + code_offset;
+      const uint8_t* const row_scales = w.scales.row(first.slice, first.row + row) + scale_offset;
+      // The row's next span is due once the tile's other panels have had their turn.
+      prefetch(uintptr_t(row_codes) + sizeof(CodeRow), sizeof(CodeRow));
+      prefetch(uintptr_t(row_scales) + kSpanElements / kBlock, kSpanElements / kBlock);
+      gather_codes(w.layout, row_codes, first.k_count / 2, codes[row]);
+      uint8_t bytes[kSpanElements / kBlock];
+      gather_scales(w.scales.layout, row_scales, blocks, bytes);
+      for (int block = 0; block < blocks; ++block, keep_scalar())
+        scales[block][row] = kTables.weight_scales[int(kFormat)][bytes[block]];
+    }
+
+    for (int k = 0; k < first.k_count; k += kChunkElements) {
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        Words octets[4];
+        transpose_chunks(&codes[vector * kLanes][k / 2], octets);
+        FP4_UNROLL
+        for (int octet = 0; octet < 4; ++octet) {
+          const CodeVector<Isa> weights(octets[octet]);
+          const Floats factors =
+              load<Floats>(&scales[k / kBlock + 8 * octet / kBlock][vector * kLanes]);
+          FP4_UNROLL
+          for (int i = 0; i < 8; ++i)
+            panel[k + 8 * octet + i][vector] = weights.values(i / 4, i % 4) * factors;
+        }
       }
     }
   }
-  write_tile<Isa>(product, tile, sums);
-}
+
+  // Transposes one chunk of kLanes rows while it is packed, when a shuffle moves eight times as
+  // many weights as it would later. Each result holds eight k of every row, four rows to a segment,
+  // in pieces of two bytes: just what `CodeVector` spreads to one row per lane.
+  static FP4_INLINE void transpose_chunks(const uint8_t* codes, Words (&octets)[4]) {
+    const auto rows = [&](int row) {
+      return Isa::load_segments(codes + row * sizeof(CodeRow), 4 * sizeof(CodeRow));
+    };
+    const auto rows01 = Isa::template interleave<16>(rows(0), rows(1));
+    const auto rows23 = Isa::template interleave<16>(rows(2), rows(3));
+    const auto front = Isa::template interleave<32>(rows01.low, rows23.low);
+    const auto back = Isa::template interleave<32>(rows01.high, rows23.high);
+    octets[0] = front.low, octets[1] = front.high, octets[2] = back.low, octets[3] = back.high;
+  }
+
+  // Adds kRows rows of x times the panel to `sums`.
+  template <int kRows>
+  FP4_NO_INLINE static void multiply_panel(const float* x, const Panel& panel, int k_count,
+                                           float* sums) {
+    Floats span_sums[kRows][kPanelVectors] = {};
+    for (const auto* weights = panel; weights < panel + k_count; weights += 4, x += 4) {
+      FP4_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        FP4_UNROLL
+        for (int m = 0; m < kRows; ++m) {
+          const Floats value = Isa::broadcast(x[m * kSpanElements + k]);
+          FP4_UNROLL
+          for (int vector = 0; vector < kPanelVectors; ++vector)
+            span_sums[m][vector] = Isa::fma(weights[k][vector], value, span_sums[m][vector]);
+        }
+      }
+    }
+    FP4_UNROLL
+    for (int m = 0; m < kRows; ++m) {
+      FP4_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        float* const sum = sums + m * kTileColumns + vector * kLanes;
+        store(sum, load<Floats>(sum) + span_sums[m][vector]);
+      }
+    }
+  }
+};
 
 }  // namespace fp4::cpu

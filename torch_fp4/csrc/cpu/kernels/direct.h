@@ -1,72 +1,127 @@
 // The product for a few rows of x: weights go from their codes to the multiply in registers.
 //
-// A tile is walked one strip at a time, each over all of k, so the weight is read once and in
-// order. Each block is summed unscaled and then scaled, which costs one multiply per block and not
-// one per weight. The limit is the vector ports: decoding takes more of them than a row of x does.
+// Vectors run along k. x is shuffled once into the order in which codes decode most cheaply. Every
+// 16 products are summed unscaled and then scaled, so a scale costs one multiply-add per row of x.
+// A tile takes k in sweeps whose part of x stays in L1 while the tile's weight rows pass by.
+// The limit is the vector ports: decoding takes about twice as many operations as a row of x.
 #pragma once
 
 #include "cpu/kernels/epilogue.h"
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/packed.h"
+#include "cpu/kernels/spans.h"
 
 namespace fp4::cpu {
 
-template <class Isa, int kRows>
-struct DirectSums {
+template <class Isa, Format kFormat>
+class DirectProduct {
+ public:
+  // Puts each element where `CodeVector::values` puts the weight that it meets.
+  static void expand_x(const Product& product, const Span& span, float* __restrict shuffled) {
+    alignas(64) float values[kSpanElements];
+    SpanKernels<Isa, kFormat>::expand_x(product, span, values);
+    for (int k = 0; k < kSpanElements; k += kStepElements) {
+      for (int half = 0; half < 2; ++half, shuffled += 4 * kLanes) {
+        // Transposes four by four within each segment.
+        const auto quad = [&](int j) {
+          return Isa::load_segments(values + k + 16 * half + 4 * j, kChunkElements);
+        };
+        const auto even = Isa::template interleave<32>(quad(0), quad(2));
+        const auto odd = Isa::template interleave<32>(quad(1), quad(3));
+        store(shuffled, Isa::template interleave<32>(even.low, odd.low));
+        store(shuffled + 2 * kLanes, Isa::template interleave<32>(even.high, odd.high));
+      }
+    }
+  }
+
+  static void multiply(const Product& product, const Tile& tile) {
+    alignas(64) Sums sums;
+    memset(sums, 0, tile.m_count * sizeof(sums[0]));
+    with_constant<kDirectTileRows>(tile.m_count, [&](auto rows) {
+      constexpr int kRows = decltype(rows)::value;
+      constexpr int kSweepElements = kSweepSpans / kRows * kSpanElements;
+      for (int64_t k = 0; k < product.k; k += kSweepElements)
+        sweep<kRows>(product.w, tile, k, at_most(kSweepElements, product.k - k), sums);
+    });
+    write_tile<Isa>(product, tile, sums);
+  }
+
+ private:
   using Floats = typename Isa::Floats;
-  // Independent sums per row, to hide the latency of the multiply-add.
-  static constexpr int kChains = kRows <= 2 ? 2 : 1;
+  using Sums = float[kDirectTileRows][kTileColumns];
+  static constexpr int kLanes = Isa::kLanes;
+  static constexpr int kBlock = block_size(kFormat);
+  static constexpr int kStepElements = 8 * kLanes;  // one vector of codes
+  static constexpr int kSweepSpans = 16;            // 16 KiB of x, half of the smallest L1
+  static constexpr int kPrefetchRows = 2;
 
-  const float* x;  // the current span
-  Floats totals[kRows];
-  Floats block[kRows][kChains];
+  template <int kRows>
+  FP4_NO_INLINE static void sweep(const Operand& w, const Tile& tile, int64_t k_begin, int k_count,
+                                  Sums& sums) {
+    const int64_t code_offset = code_column_offset(w.layout, k_begin / 2);
+    const int64_t scale_offset = scale_column_offset(w.scales.layout, k_begin / kBlock);
 
-  FP4_INLINE void begin_block(Floats) {
-    FP4_UNROLL
-    for (int m = 0; m < kRows; ++m) {
+    // Rows are read in place unless they are shuffled or end within a step. What follows a row may
+    // be unmapped or a NaN scale, so the copy is padded.
+    const bool ragged = k_count % kStepElements != 0;
+    uint8_t gathered_codes[(kSweepSpans * kSpanElements + kStepElements) / 2];
+    uint8_t gathered_scales[(kSweepSpans * kSpanElements + kStepElements) / kBlock];
+    memset(gathered_codes + k_count / 2, 0, kStepElements / 2);
+    memset(gathered_scales + k_count / kBlock, 0, kStepElements / kBlock);
+
+    for (int n = 0; n < tile.n_count; ++n) {
+      const uint8_t* codes = w.row(tile.slice, tile.n_begin + n) + code_offset;
+      const uint8_t* scales = w.scales.row(tile.slice, tile.n_begin + n) + scale_offset;
+      // A sweep is too short a run of addresses for the hardware's prefetcher.
+      const uintptr_t later_codes = uintptr_t(codes) + kPrefetchRows * w.row_stride;
+      const uintptr_t later_scales = uintptr_t(scales) + kPrefetchRows * w.scales.row_stride;
+      if (ragged || w.layout != CodeLayout::row) {
+        gather_codes(w.layout, codes, k_count / 2, gathered_codes);
+        codes = gathered_codes;
+      }
+      if (ragged || w.scales.layout != ScaleLayout::row) {
+        gather_scales(w.scales.layout, scales, k_count / kBlock, gathered_scales);
+        scales = gathered_scales;
+      }
+
+      Floats totals[kRows] = {};
+      for (int k = 0; k < k_count; k += kSpanElements) {
+        prefetch(later_codes + k / 2, kSpanElements / 2);
+        prefetch(later_scales + k / kBlock, kSpanElements / kBlock);
+        const float* x = tile.x + (k_begin + k) * kRows;
+        const float* const x_end = x + at_most(kSpanElements, k_count - k);
+        FP4_NO_UNROLL
+        for (; x < x_end; x += kStepElements) {
+          step(codes, scales, x, totals);
+          codes += kStepElements / 2;
+          scales += kStepElements / kBlock;
+        }
+      }
       FP4_UNROLL
-      for (int chain = 0; chain < kChains; ++chain) block[m][chain] = Floats{};
+      for (int m = 0; m < kRows; ++m) sums[m][n] += Isa::sum_lanes(totals[m]);
     }
   }
 
-  FP4_INLINE void visit(int k, int offset, Floats weights) {
+  template <int kRows>
+  static FP4_INLINE void step(const uint8_t* codes, const uint8_t* scales, const float* x,
+                              Floats (&totals)[kRows]) {
+    const CodeVector<Isa> weights(load<typename Isa::Words>(codes));
     FP4_UNROLL
-    for (int m = 0; m < kRows; ++m) {
-      Floats& sum = block[m][offset / 2 % kChains];
-      sum = Isa::fma(weights, Isa::broadcast(x + k + m * kSpanElements + offset), sum);
-    }
-  }
-
-  FP4_INLINE void end_block(Floats scales) {
-    FP4_UNROLL
-    for (int m = 0; m < kRows; ++m) {
+    for (int half = 0; half < 2; ++half, x += 4 * kLanes) {
+      const Floats factors = Isa::fill_segments([&](int segment) {
+        const int block = (segment * kChunkElements + 16 * half) / kBlock;
+        return kTables.weight_scales[int(kFormat)][scales[block]];
+      });
       FP4_UNROLL
-      for (int chain = 1; chain < kChains; ++chain) block[m][0] += block[m][chain];
-      totals[m] = Isa::fma(block[m][0], scales, totals[m]);
+      for (int m = 0; m < kRows; ++m) {
+        const float* const row = x + m * kSpanElements;
+        Floats sum = weights.values(half, 0) * load<Floats>(row);
+        FP4_UNROLL
+        for (int i = 1; i < 4; ++i)
+          sum = Isa::fma(weights.values(half, i), load<Floats>(row + i * kLanes), sum);
+        totals[m] = Isa::fma(sum, factors, totals[m]);
+      }
     }
   }
 };
-
-template <class Isa, Format kFormat, int kRows>
-void multiply_rows(const Product& product, const Tile& tile, float (*sums)[kDirectTileColumns]) {
-  for (int n = 0; n < tile.n_count; n += Isa::kLanes) {
-    Strip<Isa, kFormat> strip(product, tile.slice, tile.n_begin + n);
-    DirectSums<Isa, kRows> strip_sums{};
-    for (int64_t k = 0; k < product.k; k += kSpanElements) {
-      strip_sums.x = tile.x + k * kRows;
-      strip.decode_span(k, strip_sums);
-    }
-    FP4_UNROLL
-    for (int m = 0; m < kRows; ++m) store(&sums[m][n], strip_sums.totals[m]);
-  }
-}
-
-template <class Isa, Format kFormat>
-void multiply_direct(const Product& product, const Tile& tile) {
-  alignas(64) float sums[kDirectTileRows][kDirectTileColumns];
-  with_constant<kDirectTileRows>(tile.m_count, [&](auto rows) {
-    multiply_rows<Isa, kFormat, decltype(rows)::value>(product, tile, sums);
-  });
-  write_tile<Isa>(product, tile, sums);
-}
 
 }  // namespace fp4::cpu

@@ -43,31 +43,29 @@ FP4_INLINE uint16_t encode_float16(float value) {
 
 FP4_INLINE constexpr int bytes_per_element(Dtype dtype) { return bits_per_element(dtype) / 8; }
 
-// Reads `count` floats of any type but e2m1, which lie `stride` elements apart.
-FP4_INLINE void widen(Dtype dtype, const uint8_t* source, int64_t stride, int count,
-                      float* __restrict values) {
+// Reads `count` floats of any type but e2m1.
+template <class Isa>
+FP4_NO_INLINE void widen(Dtype dtype, const uint8_t* source, int count, float* __restrict values) {
   if (dtype == Dtype::bfloat16) {
-    for (int i = 0; i < count; ++i)
-      values[i] = decode_bfloat16(load<uint16_t>(source + 2 * stride * i));
+    for (int i = 0; i < count; ++i) values[i] = decode_bfloat16(load<uint16_t>(source + 2 * i));
   } else if (dtype == Dtype::float16) {
-    for (int i = 0; i < count; ++i)
-      values[i] = decode_float16(load<uint16_t>(source + 2 * stride * i));
+    for (int i = 0; i < count; ++i) values[i] = decode_float16(load<uint16_t>(source + 2 * i));
   } else if (dtype == Dtype::float32) {
-    for (int i = 0; i < count; ++i) values[i] = load<float>(source + 4 * stride * i);
+    memcpy(values, source, count * sizeof(float));
   } else {
-    for (int i = 0; i < count; ++i) values[i] = decode_e4m3(source[stride * i]);
+    for (int i = 0; i < count; ++i) values[i] = decode_e4m3(source[i]);
   }
 }
 
-// Writes `count` floats as bfloat16, float16 or float32, `stride` elements apart.
-FP4_INLINE void narrow(const float* __restrict values, int count, Dtype dtype, uint8_t* target,
-                       int64_t stride) {
+// Writes `count` floats as bfloat16, float16 or float32.
+template <class Isa>
+FP4_NO_INLINE void narrow(const float* __restrict values, int count, Dtype dtype, uint8_t* target) {
   if (dtype == Dtype::bfloat16) {
-    for (int i = 0; i < count; ++i) store(target + 2 * stride * i, encode_bfloat16(values[i]));
+    for (int i = 0; i < count; ++i) store(target + 2 * i, encode_bfloat16(values[i]));
   } else if (dtype == Dtype::float16) {
-    for (int i = 0; i < count; ++i) store(target + 2 * stride * i, encode_float16(values[i]));
+    for (int i = 0; i < count; ++i) store(target + 2 * i, encode_float16(values[i]));
   } else {
-    for (int i = 0; i < count; ++i) store(target + 4 * stride * i, values[i]);
+    memcpy(target, values, count * sizeof(float));
   }
 }
 

@@ -10,9 +10,10 @@ namespace fp4::cpu {
 
 template <class Isa, Format kFormat>
 constexpr Kernels kKernels = {
-    SpanKernels<Isa, kFormat>::quantize, SpanKernels<Isa, kFormat>::dequantize,
-    SpanKernels<Isa, kFormat>::expand_x, multiply_direct<Isa, kFormat>,
-    multiply_blocked<Isa, kFormat>,
+    SpanKernels<Isa, kFormat>::quantize,
+    SpanKernels<Isa, kFormat>::dequantize,
+    {DirectProduct<Isa, kFormat>::expand_x, DirectProduct<Isa, kFormat>::multiply},
+    {SpanKernels<Isa, kFormat>::expand_x, BlockedProduct<Isa, kFormat>::multiply},
 };
 
 // A constant expression, so that loading the library runs no code built with the set's flags.

@@ -1,13 +1,13 @@
 // What the kernels ask of an instruction set. They use the compiler's generic vectors for
 // arithmetic, and a policy `Isa` for the few operations that those express badly:
 //
-//   kLanes                     floats in a vector; a vector is one or more 128-bit segments
-//   Floats, Words, Ints        vectors of float, uint32_t and int32_t
+//   kLanes                     floats in a vector, which is one or more 128-bit segments
+//   Floats, Words              vectors of float and of uint32_t
 //   fma(a, b, c)               a * b + c
-//   min(a, b)                  a < b ? a : b
-//   broadcast(pointer)         one float in every lane
+//   sum_lanes(a)               the sum of all lanes
+//   broadcast(value)           one float in every lane
+//   fill_segments(value_of)    the float `value_of(i)` in every lane of segment i
 //   load_segments(p, stride)   segment i from p + i * stride
-//   load_words(p, stride)      lane i from p + i * stride
 //   interleave<kBits>(a, b)    elements of a and b in turn, within each segment
 //   e2m1_to_bfloat16(codes)    from one code per byte, the low and the high bytes of the values
 //
@@ -19,7 +19,8 @@
 #include "core/formats.h"
 
 #define FP4_UNROLL _Pragma("GCC unroll 16")
-#define FP4_INLINE_LAMBDA __attribute__((always_inline))
+#define FP4_NO_UNROLL _Pragma("GCC unroll 1")
+#define FP4_NO_INLINE __attribute__((noinline))
 
 namespace fp4::cpu {
 
@@ -38,6 +39,16 @@ FP4_INLINE T load(const void* source) {
 template <class T>
 FP4_INLINE void store(void* target, const T& value) {
   memcpy(target, &value, sizeof(T));
+}
+
+// In a loop of look-ups, stops the compiler from vectorising it into a much slower gather.
+FP4_INLINE void keep_scalar() { asm volatile(""); }
+
+// The address is an integer because it may lie outside every array.
+FP4_INLINE void prefetch(uintptr_t address, int bytes) {
+  constexpr int kCacheLineBytes = 64;
+  for (int byte = 0; byte < bytes; byte += kCacheLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte));
 }
 
 FP4_INLINE constexpr int at_most(int limit, int64_t count) {
