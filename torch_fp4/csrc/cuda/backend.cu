@@ -1,0 +1,139 @@
+// From the binding's calls to plans and launches.
+#include "cuda/backend.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+
+#include "cuda/kernels.cuh"
+
+namespace fp4::cuda {
+int g_knob[8] = {3, 3, 2};
+namespace {
+
+__global__ void probe_kernel() {}
+
+Card read_card(int device) {
+  // PTX for an older card runs here too, but without this card's instructions.
+  cudaFuncAttributes probe;
+  check(cudaFuncGetAttributes(&probe, probe_kernel),
+        "find code for this GPU (rebuild with TORCH_CUDA_ARCH_LIST unset, or naming it)");
+  Card card = {probe.ptxVersion, 0};
+  check(cudaDeviceGetAttribute(&card.sm_count, cudaDevAttrMultiProcessorCount, device),
+        "count the multiprocessors");
+  return card;
+}
+
+// Streams of our own: one from torch's pool could be another thread's, and in its graph capture.
+class SideStream {
+ public:
+  SideStream() {
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "create an event");
+  }
+  SideStream(const SideStream&) = delete;
+  ~SideStream() { cudaEventDestroy(event_), cudaStreamDestroy(stream_); }
+
+  cudaStream_t get() const { return stream_; }
+  void fork_from(cudaStream_t main) const { order(main, stream_); }
+  void join_to(cudaStream_t main) const { order(stream_, main); }
+
+ private:
+  void order(cudaStream_t first, cudaStream_t second) const {
+    check(cudaEventRecord(event_, first), "record an event");
+    check(cudaStreamWaitEvent(second, event_), "wait for an event");
+  }
+
+  cudaStream_t stream_;
+  cudaEvent_t event_;
+};
+
+struct Device {
+  Card card;
+  std::deque<SideStream> side_streams;
+};
+
+// Per thread, so that no call takes a lock.
+Device& open_device(int index) {
+  thread_local std::map<int, Device> devices;
+  check(cudaSetDevice(index), "select the device");  // a new thread has no context yet
+  auto found = devices.find(index);
+  if (found == devices.end()) found = devices.emplace(index, Device{read_card(index), {}}).first;
+  return found->second;
+}
+
+Product slice_of(const Product& p, int64_t slice) {
+  Product one = p;
+  one.slices = 1;
+  for (Operand* operand : {&one.x, &one.w}) {
+    operand->data += slice * operand->slice_stride;
+    if (operand->scales.data) operand->scales.data += slice * operand->scales.slice_stride;
+    if (operand->global_scale.data) operand->global_scale.data += slice * operand->global_scale.slice_stride;
+  }
+  const auto offset = [&](const auto& view) { return view.index(slice, 0, 0) * (bits_per_element(view.dtype) / 8); };
+  if (p.bias.data) one.bias.data = static_cast<const char*>(p.bias.data) + offset(p.bias);
+  one.out.data = static_cast<char*>(p.out.data) + offset(p.out);
+  return one;
+}
+
+void multiply_on_side_streams(const Product& p, int64_t wanted, Device& device, Scratch& scratch,
+                              const Queue& queue) {
+  constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
+  const size_t count = std::min({wanted, p.slices, kMaxSideStreams});
+  auto& sides = device.side_streams;
+  while (sides.size() < count) sides.emplace_back();
+  const auto join = [&] {
+    for (size_t i = 0; i < count; ++i) sides[i].join_to(queue.stream);
+  };
+  for (size_t i = 0; i < count; ++i) sides[i].fork_from(queue.stream);
+  try {
+    for (int64_t slice = 0; slice < p.slices; ++slice) {
+      const Product one = slice_of(p, slice);
+      execute(one, choose_plan(one, queue.card), scratch, {queue.device, queue.card, sides[slice % count].get()});
+    }
+  } catch (...) {
+    join();  // the scratch memory is about to be freed for the main stream
+    throw;
+  }
+  join();
+}
+
+Queue queue_of(const Context& context, const Device& device) {
+  return {context.device, device.card, static_cast<cudaStream_t>(context.stream)};
+}
+
+}  // namespace
+
+void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
+  switch (plan.kernel) {
+    case Kernel::gemv:
+      return launch_gemv(p, plan, queue);
+    case Kernel::mma:
+      return launch_mma(plan.x_pass ? widen_x(p, scratch, queue) : p, plan, queue);
+#ifdef FP4_WITH_SM90
+    case Kernel::wgmma:
+      return launch_wgmma(p, plan, scratch, queue);
+    case Kernel::wgmma_fp8:
+      return launch_wgmma_fp8(p, plan, scratch, queue);
+#endif
+    default:
+      throw std::logic_error("torch_fp4: the plan names a kernel that was not built");
+  }
+}
+
+void multiply(const Product& p, int64_t streams, const Context& context) {
+  Device& device = open_device(context.device);
+  const Queue queue = queue_of(context, device);
+  if (streams > 0) return multiply_on_side_streams(p, streams, device, context.scratch, queue);
+  execute(p, choose_plan(p, queue.card), context.scratch, queue);
+}
+
+void quantize(const Quantization& problem, const Context& context) {
+  launch_quantize(problem, queue_of(context, open_device(context.device)));
+}
+
+void dequantize(const Dequantization& problem, const Context& context) {
+  launch_dequantize(problem, queue_of(context, open_device(context.device)));
+}
+
+}  // namespace fp4::cuda

@@ -1,0 +1,73 @@
+// Every kind of x as bfloat16, with nothing lost. Packed, quantised and FP8 values fit in one;
+// float16 is the sum of two parts and float32 of three, and a kernel multiplies each part in turn.
+#pragma once
+
+#include "cuda/common/pieces.cuh"
+
+namespace fp4::cuda {
+
+// Element i of `x` with its first `part` parts taken off, cut to bfloat16 in the upper half.
+template <Dtype kDtype>
+FP4_DEVICE uint32_t bfloat16_part(const FloatPiece<kDtype>& x, int i, int part) {
+  constexpr int kParts = kDtype == Dtype::float32 ? 3 : kDtype == Dtype::float16 ? 2 : 1;
+  float rest = x[i];
+#pragma unroll
+  for (int taken = 1; taken < kParts; ++taken) {
+    if (taken <= part) rest -= __uint_as_float(__float_as_uint(rest) & 0xFFFF0000);
+  }
+  return __float_as_uint(rest);
+}
+
+template <Dtype kDtype>
+FP4_DEVICE void to_word_order(const FloatPiece<kDtype>& x, int part, Pair (&pairs)[kPiece / 2]) {
+#pragma unroll
+  for (int pair = 0; pair < kPiece / 2; ++pair) {
+    const int i = pair / 4 * 8 + pair % 4;
+    if constexpr (kDtype == Dtype::bfloat16) {
+      pairs[pair] = permute_bytes(x.words[i / 2], x.words[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+    } else {
+      pairs[pair] = permute_bytes(bfloat16_part(x, i, part), bfloat16_part(x, i + 4, part), 0x7632);
+    }
+  }
+}
+
+template <Format kFormat>
+FP4_DEVICE void to_word_order(const PackedPiece& x, Pair (&pairs)[kPiece / 2]) {
+  const Pair scales = decode_scales<kFormat, 0>(x.scales);
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    Pair* out = pairs + 4 * word;
+    decode_word(x.words[word], power_of_two_pair(kCodeDeficitLog2), out);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      out[i] = multiply_pairs(out[i], broadcast_half(scales, scale_of_word<kFormat>(word)));
+  }
+}
+
+// One part of the piece of a token that starts at `first_k`, without the global scale and in
+// decode_word's order.
+template <Format kFormat>
+FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token, int64_t first_k,
+                                 int part, Pair (&pairs)[kPiece / 2]) {
+  const uint8_t* row = p.x.data + slice * p.x.slice_stride + token * p.x.row_stride;
+  if (p.x.dtype == Dtype::e2m1 || p.quantize_x) {
+    PackedPiece piece;
+    if (p.quantize_x) {
+      const float global_scale = p.x.global_scale.at(slice, token);
+      with_float_piece(p.x.dtype, row, first_k, p.k, [&](const auto& x) {
+        piece = quantize_piece<kFormat>(x, default_rule(kFormat), global_scale);
+      });
+    } else {
+      piece = load_packed_piece(PackedRow(p.x, slice, token),
+                                PieceOffsets<kFormat>(p.x, first_k, p.k));
+    }
+    to_word_order<kFormat>(piece, pairs);
+  } else if (p.x.dtype == Dtype::e4m3) {
+    to_word_order(FloatPiece<Dtype::e4m3>(row, first_k, p.k), 0, pairs);
+  } else {
+    with_float_piece(p.x.dtype, row, first_k, p.k,
+                     [&](const auto& x) { to_word_order(x, part, pairs); });
+  }
+}
+
+}  // namespace fp4::cuda

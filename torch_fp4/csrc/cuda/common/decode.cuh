@@ -1,0 +1,115 @@
+// Codes to bfloat16, exactly and with no table.
+//
+// A code's three magnitude bits, dropped into the bottom of a bfloat16's exponent and the top of
+// its mantissa, give its value times 2^-126, 0.5 included (as a subnormal). One packed multiply
+// applies the block scale and undoes as much of that factor as bfloat16's range allows; the
+// epilogue undoes the rest. A code times a scale has at most six significant bits: it is exact.
+#pragma once
+
+#include "core/formats.h"
+#include "cuda/common/ptx.cuh"
+
+namespace fp4::cuda {
+
+// Kernels deal in pieces: 32 consecutive elements of a row, which is four words of codes.
+constexpr int kPiece = 32;
+
+struct PackedPiece {
+  uint32_t words[4];
+  uint32_t scales;  // two bytes for NVFP4, one for MXFP4
+};
+
+template <Format kFormat>
+constexpr int kScalesPerPiece = kPiece / block_size(kFormat);
+
+// Which of a piece's scales covers one of its words.
+template <Format kFormat>
+FP4_DEVICE constexpr int scale_of_word(int word) {
+  return word * 8 / block_size(kFormat);
+}
+
+constexpr int kCodeDeficitLog2 = 126;
+
+// The largest boost that keeps every exact scale finite: 448 in NVFP4, 2^32 in MXFP4.
+template <Format kFormat>
+constexpr int kScaleBoostLog2 = kFormat == Format::nvfp4 ? 119 : 95;
+
+// What a sum over decoded weights is still to be multiplied by.
+template <Format kFormat>
+constexpr float kSumCorrection = float(1ull << (kCodeDeficitLog2 - kScaleBoostLog2<kFormat>));
+
+// The scale bytes `2 * half` and `2 * half + 1` of a word as a pair, times 2^kBoostLog2.
+template <Format kFormat, int kBoostLog2 = kScaleBoostLog2<kFormat>>
+FP4_DEVICE Pair decode_scales(uint32_t bytes, int half = 0) {
+  // In both formats an Inf times zero makes the NaN, which costs less than a comparison.
+  if constexpr (kFormat == Format::nvfp4) {
+    const uint32_t extended = permute_bytes(bytes, 0, half ? 0xB3A2 : 0x9180);
+    const Pair times_128 = multiply_pairs(extended << 4 & 0x87F087F0, power_of_two_pair(127));
+    // Read as a number the NaN byte is 480, the only scale that this factor overflows.
+    const Pair overflow = multiply_pairs(times_128, power_of_two_pair(112) | 0x00100010);
+    return multiply_add_pairs(times_128, power_of_two_pair(kBoostLog2 - 7),
+                              multiply_pairs(overflow, 0));
+  } else {
+    const Pair scales = permute_bytes(bytes, 0, half ? 0x4342 : 0x4140) << 7;
+    return multiply_add_pairs(scales, power_of_two_pair(kBoostLog2), multiply_pairs(scales, 0));
+  }
+}
+
+namespace detail {
+
+constexpr uint32_t kCodeBits = 0x81C081C0;
+
+// Parts the signs from the magnitudes of the two codes in a byte, for both halves of a word.
+// `signs` has that byte at bit 8, and `magnitudes` at bit 2. The high code lands in its bfloat16
+// slot and the low one four bits below, amid bits that are still to be masked.
+FP4_DEVICE uint32_t spread_codes(uint32_t signs, uint32_t magnitudes) {
+  return select_bits(0x88008800, signs, magnitudes);
+}
+
+}  // namespace detail
+
+// Eight codes times `scale`, in word order: pair j holds elements j and j + 4. The order of k
+// within a dot product is free, and this one needs no byte to move.
+FP4_DEVICE void decode_word(uint32_t word, Pair scale, Pair* pairs) {
+  const uint32_t even = detail::spread_codes(word << 8, word << 2);
+  const uint32_t odd = detail::spread_codes(word, word >> 6);
+  pairs[0] = multiply_pairs(even << 4 & detail::kCodeBits, scale);
+  pairs[1] = multiply_pairs(even & detail::kCodeBits, scale);
+  pairs[2] = multiply_pairs(odd << 4 & detail::kCodeBits, scale);
+  pairs[3] = multiply_pairs(odd & detail::kCodeBits, scale);
+}
+
+// Byte `index` of each of two words times `scale`, in memory order: a pair is a byte's two codes.
+FP4_DEVICE void decode_bytes(uint32_t word_a, uint32_t word_b, int index, Pair scale, Pair& pair_a,
+                             Pair& pair_b) {
+  const uint32_t bytes = permute_bytes(word_a, word_b, 0x4400 + 0x1111 * index);
+  const uint32_t high = detail::spread_codes(bytes, bytes >> 6), low = high << 4;
+  pair_a = multiply_pairs(permute_bytes(low, high, 0x5410) & detail::kCodeBits, scale);
+  pair_b = multiply_pairs(permute_bytes(low, high, 0x7632) & detail::kCodeBits, scale);
+}
+
+// Adds to `sums` the products of a piece of two weight rows with kColumns pieces of activations.
+// The kernel decides which rows, tokens and k each lane brings.
+template <Format kFormat, int kColumns>
+FP4_DEVICE void multiply_piece(const PackedPiece (&rows)[2], const Pair (&x)[kColumns][kPiece / 2],
+                               float (&sums)[kColumns][4]) {
+  const Pair scales[2] = {decode_scales<kFormat>(rows[0].scales),
+                          decode_scales<kFormat>(rows[1].scales)};
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    Pair w[2][4];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      decode_word(rows[row].words[word], broadcast_half(scales[row], scale_of_word<kFormat>(word)),
+                  w[row]);
+    }
+#pragma unroll
+    for (int pair = 0; pair < 4; pair += 2) {
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column)
+        mma(sums[column], w[0] + pair, w[1] + pair, x[column] + 4 * word + pair);
+    }
+  }
+}
+
+}  // namespace fp4::cuda

@@ -1,0 +1,93 @@
+// The host side of a launch.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+
+#include "cuda/plan.h"
+
+namespace fp4::cuda {
+
+extern int g_knob[8];
+struct Knobs { int v[8]; };
+inline Knobs knobs() { Knobs k; for (int i = 0; i < 8; ++i) k.v[i] = g_knob[i]; return k; }
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not report it again
+  throw std::runtime_error(std::string("torch_fp4: CUDA failed to ") + action + ": " +
+                           cudaGetErrorString(status));
+}
+
+// Where kernels go.
+struct Queue {
+  int device;
+  const Card& card;
+  cudaStream_t stream;
+};
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;
+};
+
+constexpr int64_t kMaxBlocks = (1ll << 31) - 1;
+
+// The kernel must call wait_for_previous_kernel() before it touches global memory.
+template <auto kKernel, class... Arguments>
+void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
+  if (grid.shared_bytes > 48 * 1024) {
+    // Raised once per device; a kernel that needs this always asks for the same amount.
+    static std::atomic<uint64_t> raised;
+    const uint64_t bit = queue.device < 64 ? 1ull << queue.device : 0;
+    if (!(raised.load() & bit)) {
+      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 int(grid.shared_bytes)),
+            "reserve shared memory");
+      raised |= bit;
+    }
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (queue.card.capability >= 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config = {
+      grid.blocks, grid.threads, grid.shared_bytes, queue.stream, attributes, count};
+  check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch a kernel");
+}
+
+// Calls `body` with the format as a compile-time constant.
+template <class Body>
+void with_format(Format format, Body body) {
+  if (format == Format::nvfp4) {
+    body(std::integral_constant<Format, Format::nvfp4>());
+  } else {
+    body(std::integral_constant<Format, Format::mxfp4>());
+  }
+}
+
+// Calls `body` with the entry of `kTiles` that equals `tile`, as a compile-time constant.
+template <const auto& kTiles, size_t kIndex = 0, class Body>
+void with_tile(const Tile& tile, Body body) {
+  if constexpr (kIndex == std::size(kTiles)) {
+    throw std::logic_error("torch_fp4: the plan names a tile that was not built");
+  } else if (tile == kTiles[kIndex]) {
+    body(std::integral_constant<size_t, kIndex>());
+  } else {
+    with_tile<kTiles, kIndex + 1>(tile, body);
+  }
+}
+
+}  // namespace fp4::cuda

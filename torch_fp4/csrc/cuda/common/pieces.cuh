@@ -1,0 +1,157 @@
+// Loads a piece of a row of any element type, and quantises one. Where k is not a multiple of the
+// piece, a row ends with half of one; what lies beyond reads as zeros.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "core/problem.h"
+#include "cuda/common/decode.cuh"
+
+namespace fp4::cuda {
+
+// Where one row of a packed operand starts.
+struct PackedRow {
+  const uint8_t* codes;
+  const uint8_t* scales;
+
+  PackedRow() = default;
+  FP4_DEVICE PackedRow(const Operand& operand, int64_t slice, int64_t row)
+      : codes(operand.row(slice, row)), scales(operand.scales.row(slice, row)) {}
+};
+
+// Where a piece lies within any row of a packed operand.
+template <Format kFormat>
+struct PieceOffsets {
+  int64_t codes, scales;
+  int halves;
+
+  FP4_DEVICE PieceOffsets(const Operand& operand, int64_t first_k, int64_t k)
+      : codes(code_column_offset(operand.layout, first_k >> 1)),
+        scales(scale_column_offset(operand.scales.layout,
+                                   uint64_t(first_k) / block_size(kFormat))),
+        halves(first_k >= k ? 0 : kFormat == Format::nvfp4 && first_k + kPiece > k ? 1 : 2) {}
+};
+
+// Needs no alignment but the binding's.
+template <Format kFormat>
+FP4_DEVICE PackedPiece load_packed_piece(const PackedRow& row, const PieceOffsets<kFormat>& at) {
+  uint2 low = {}, high = {};
+  uint32_t first_scale = 0, second_scale = 0;
+  if (at.halves > 0) {
+    low = load<uint2>(row.codes + at.codes);
+    first_scale = load<uint8_t>(row.scales + at.scales);
+  }
+  if (at.halves > 1) {
+    high = load<uint2>(row.codes + at.codes + 8);
+    // A piece's two scales are neighbours in both of NVFP4's layouts.
+    if (kFormat == Format::nvfp4) second_scale = load<uint8_t>(row.scales + at.scales + 1);
+  }
+  return {{low.x, low.y, high.x, high.y}, first_scale | second_scale << 8};
+}
+
+// A piece of float elements, as they lie in memory.
+template <Dtype kDtype>
+struct FloatPiece {
+  static constexpr int kWords = bits_per_element(kDtype);
+  uint32_t words[kWords];
+
+  FP4_DEVICE FloatPiece(const uint8_t* row, int64_t first_k, int64_t k) {
+    const uint8_t* start = row + first_k * (bits_per_element(kDtype) / 8);
+    const bool present[2] = {first_k < k, first_k + kPiece / 2 < k};
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      const uint4 v = present[2 * i / kWords] ? load<uint4>(start + 4 * i) : uint4{};
+      words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+    }
+  }
+
+  FP4_DEVICE float operator[](int i) const {
+    if constexpr (kDtype == Dtype::float32) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (kDtype == Dtype::bfloat16) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
+    } else if constexpr (kDtype == Dtype::float16) {
+      return __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+    } else {
+      const __half2 two = __nv_cvt_fp8x2_to_halfraw2(words[i / 4] >> i / 2 % 2 * 16, __NV_E4M3);
+      return i % 2 ? __high2float(two) : __low2float(two);
+    }
+  }
+
+  // The largest `magnitude_bits` among `count` elements from `first` on.
+  FP4_DEVICE uint32_t largest_bits(int first, int count) const {
+    if constexpr (kDtype == Dtype::bfloat16) {
+      __nv_bfloat162 largest = __habs2(as_bfloat162(words[first / 2]));
+#pragma unroll
+      for (int i = 2; i < count; i += 2)
+        largest = __hmax2_nan(largest, __habs2(as_bfloat162(words[(first + i) / 2])));
+      return max(as_pair(largest) << 16, as_pair(largest) & 0xFFFF0000);
+    } else {
+      uint32_t largest = 0;
+#pragma unroll
+      for (int i = 0; i < count; ++i) largest = max(largest, magnitude_bits((*this)[first + i]));
+      return largest;
+    }
+  }
+};
+
+// Divides many values by one, in four instructions each. The quotient gets the code that an IEEE
+// division's would: one correction step makes it exact wherever the code is in doubt.
+class Divider {
+ public:
+  FP4_DEVICE explicit Divider(float divisor)
+      // Away from float32's limits, the remainder neither underflows nor overflows.
+      : shift_(divisor < 0x1p-60f ? 0x1p80f : divisor > 0x1p60f ? 0x1p-80f : 1.0f),
+        divisor_(fminf(fmaxf(divisor * shift_, 0x1p-100f), 0x1p100f)),
+        reciprocal_(1.0f / divisor_) {}
+
+  FP4_DEVICE float operator()(float magnitude) const {
+    const float value = __fmul_rn(magnitude, shift_);
+    const float estimate = __fmul_rn(value, reciprocal_);
+    return fmaf(fmaf(-estimate, divisor_, value), reciprocal_, estimate);
+  }
+
+ private:
+  float shift_, divisor_, reciprocal_;
+};
+
+// Gives the bytes that BlockEncoder defines.
+template <Format kFormat, Dtype kDtype>
+FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, float global_scale) {
+  constexpr int kBlock = block_size(kFormat);
+  const uint32_t flip = signbit(global_scale) ? 0x88888888 : 0;
+  PackedPiece piece = {};
+#pragma unroll
+  for (int first = 0; first < kPiece; first += kBlock) {
+    const uint8_t scale = choose_scale<kFormat>(rule, x.largest_bits(first, kBlock), global_scale);
+    const Divider divide(decode_scale(kFormat, scale) * fabsf(global_scale));
+    piece.scales |= scale << first / kBlock * 8;
+#pragma unroll
+    for (int start = first; start < first + kBlock; start += 8) {
+      uint32_t word = 0;
+#pragma unroll
+      for (int i = start + 7; i >= start; --i) {
+        word = __funnelshift_l(__float_as_uint(x[i]), word, 1);
+        word = word * 8 + encode_e2m1_magnitude(divide(fabsf(x[i])));
+      }
+      piece.words[start / 8] = scale == nan_scale(kFormat) ? 0 : word ^ flip;
+    }
+  }
+  return piece;
+}
+
+// Calls `body` with the piece, typed by the run-time dtype of the operand.
+template <class Body>
+FP4_DEVICE void with_float_piece(Dtype dtype, const uint8_t* row, int64_t first_k, int64_t k,
+                                 Body body) {
+  if (dtype == Dtype::bfloat16) {
+    body(FloatPiece<Dtype::bfloat16>(row, first_k, k));
+  } else if (dtype == Dtype::float16) {
+    body(FloatPiece<Dtype::float16>(row, first_k, k));
+  } else {
+    body(FloatPiece<Dtype::float32>(row, first_k, k));
+  }
+}
+
+}  // namespace fp4::cuda

@@ -1,0 +1,104 @@
+// Thin wrappers of the instructions that every architecture's kernels use.
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cstdint>
+
+#define FP4_DEVICE __device__ __forceinline__
+
+namespace fp4::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+// Launches overlap from sm_90 on: a kernel may start while the one before it still runs. Until
+// this returns it may prefetch but never load or store, as that kernel may be writing its inputs.
+FP4_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel starts once one thread of every block has called this, or has exited.
+FP4_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FP4_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// For bytes that are read once, and would only push the activations and scales out of L1.
+FP4_DEVICE uint4 load_once(const void* address) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address));
+  return value;
+}
+
+template <class T>
+FP4_DEVICE T load(const void* address) {
+  __builtin_assume(__isGlobal(address));
+  return *static_cast<const T*>(address);
+}
+
+// Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.
+FP4_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Makes the compiler keep a pointer, which it would otherwise add up again from its terms.
+FP4_DEVICE const uint8_t* materialize(const uint8_t* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Takes the bits of `mask` from `a` and the others from `b`. Written in C++, the compiler would
+// merge the mask with later ones and spend two instructions.
+FP4_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(a), "r"(b), "r"(mask));
+  return result;
+}
+
+// Unlike __byte_perm, bit 3 of a selector is live: it fills the byte with its sign.
+FP4_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selectors));
+  return result;
+}
+
+// Two bfloat16 values in a register.
+using Pair = uint32_t;
+
+FP4_DEVICE __nv_bfloat162 as_bfloat162(Pair pair) {
+  return reinterpret_cast<const __nv_bfloat162&>(pair);
+}
+FP4_DEVICE Pair as_pair(__nv_bfloat162 value) { return reinterpret_cast<const Pair&>(value); }
+FP4_DEVICE Pair multiply_pairs(Pair a, Pair b) {
+  return as_pair(__hmul2_rn(as_bfloat162(a), as_bfloat162(b)));
+}
+FP4_DEVICE Pair multiply_add_pairs(Pair a, Pair b, Pair c) {
+  return as_pair(__hfma2(as_bfloat162(a), as_bfloat162(b), as_bfloat162(c)));
+}
+FP4_DEVICE Pair broadcast_half(Pair pair, int half) {
+  return as_pair(half ? __high2bfloat162(as_bfloat162(pair)) : __low2bfloat162(as_bfloat162(pair)));
+}
+FP4_DEVICE constexpr Pair power_of_two_pair(int exponent) {
+  return uint32_t(exponent + 127) * 0x00800080;
+}
+
+// sums[16x8] += a[16x16] * b[16x8]. Lane 4g + t holds four k of a's rows g and g + 8 and the
+// same four of b's column g, and receives rows g and g + 8 of columns 2t and 2t + 1.
+FP4_DEVICE void mma(float (&sums)[4], const Pair* upper_row, const Pair* lower_row,
+                    const Pair* column) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(upper_row[0]), "r"(lower_row[0]), "r"(upper_row[1]), "r"(lower_row[1]), "r"(column[0]),
+        "r"(column[1]));
+}
+
+}  // namespace fp4::cuda

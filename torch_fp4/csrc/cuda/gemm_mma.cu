@@ -1,0 +1,99 @@
+// Any product, in any layout, on sm_80 and later; meant for few tokens and for small problems,
+// where latency is the limit.
+//
+// A block owns a tile of weight rows by tokens, and its warps take turns along k, 128 at a time.
+// Weights and activations go straight from memory to the registers of the lane that multiplies
+// them: lane 4g + t takes piece t of two rows and of token g. So each activation is converted or
+// quantised once per block, nothing is staged, and the warps meet only to add up, in a fixed order.
+#include "cuda/common/activations.cuh"
+#include "cuda/common/epilogue.cuh"
+#include "cuda/kernels.cuh"
+
+namespace fp4::cuda {
+namespace {
+
+template <Format kFormat, int kRowTiles, int kTokenTiles>
+__global__ void __launch_bounds__(mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}) * kWarpSize)
+    mma_kernel(const __grid_constant__ Product p, int parts, int64_t row_tiles, int64_t token_tiles, Knobs kn) {
+  extern __shared__ float4 partial_sums[];  // [warp][row tile][token tile][lane]
+  const int quad = threadIdx.x / 4, member = threadIdx.x % 4;
+  const int warp = threadIdx.y, warps = blockDim.y;
+  const int k_step = warps * kMmaWarpK, own_k = warp * kMmaWarpK + member * kPiece;
+
+  for (int64_t tile = blockIdx.x; tile < p.slices * row_tiles * token_tiles; tile += gridDim.x) {
+    const int64_t slice = tile / token_tiles / row_tiles;
+    const int64_t first_row = (tile / token_tiles - slice * row_tiles) * 16 * kRowTiles + 2 * quad;
+    const int64_t first_token = tile % token_tiles * 8 * kTokenTiles;
+
+    // Rows and tokens past the end repeat the last one; their sums are dropped.
+    PackedRow rows[2 * kRowTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i)
+      rows[i] = PackedRow(p.w, slice, min(first_row + i / 2 * 16 + i % 2, p.n - 1));
+    const auto prefetch = [&](int64_t k) {
+      const PieceOffsets<kFormat> at(p.w, k, p.k);
+      if (at.halves == 0) return;
+#pragma unroll
+      for (const PackedRow& row : rows)
+        prefetch_to_l2(row.codes + at.codes), prefetch_to_l2(row.scales + at.scales);
+    };
+    for (int i = 0; i < kn.v[0]; ++i) prefetch(own_k + i * k_step);
+    if (kn.v[2] == 0) let_next_kernel_start();
+    wait_for_previous_kernel();
+    if (kn.v[2] == 1) let_next_kernel_start();
+
+    float sums[kRowTiles][kTokenTiles][4] = {};
+    for (int64_t k = own_k; k - member * kPiece < p.k; k += k_step) {
+      const PieceOffsets<kFormat> at(p.w, k, p.k);
+      PackedPiece w[kRowTiles][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kRowTiles; ++i) w[i / 2][i % 2] = load_packed_piece(rows[i], at);
+      if (kn.v[1]) prefetch(k + kn.v[1] * k_step);
+#pragma unroll 1
+      for (int part = 0; part < parts; ++part) {
+        Pair x[kTokenTiles][kPiece / 2];
+#pragma unroll
+        for (int j = 0; j < kTokenTiles; ++j)
+          load_activations<kFormat>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k, part, x[j]);
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i)
+          multiply_piece<kFormat>(w[i], x, sums[i]);
+      }
+    }
+    if (kn.v[2] == 2) let_next_kernel_start();
+
+    constexpr int kFragments = kRowTiles * kTokenTiles;
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const float(&own)[4] = sums[f / kTokenTiles][f % kTokenTiles];
+      partial_sums[(warp * kFragments + f) * kWarpSize + threadIdx.x] = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+    for (int f = warp; f < kFragments; f += warps) {
+      const FragmentStore store(p, slice, first_row + f / kTokenTiles * 16, kSumCorrection<kFormat>);
+      float total[1][4] = {};
+      for (int other = 0; other < warps; ++other) {
+        const float4 v = partial_sums[(other * kFragments + f) * kWarpSize + threadIdx.x];
+        total[0][0] += v.x, total[0][1] += v.y, total[0][2] += v.z, total[0][3] += v.w;
+      }
+      store(first_token + f % kTokenTiles * 8 + 2 * member, total);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
+  const Grid grid = {dim3(std::min(plan.blocks, kMaxBlocks)), dim3(kWarpSize, plan.k_split),
+                     sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
+  with_format(p.format, [&](auto format) {
+    with_tile<kMmaTiles>(plan.tile, [&](auto index) {
+      constexpr Tile kTile = kMmaTiles[index()];
+      launch<mma_kernel<decltype(format)::value, kTile.rows / 16, kTile.tokens / 8>>(
+          queue, grid, p, bfloat16_parts(p), ceil_div(p.n, kTile.rows), ceil_div(p.m, kTile.tokens), knobs());
+    });
+  });
+}
+
+}  // namespace fp4::cuda

@@ -1,0 +1,193 @@
+// One token per slice, on sm_80 and later. Memory bandwidth is the limit.
+//
+// A block owns a run of weight rows, balanced to the row. Its warps form a grid: along one axis
+// each takes 1024 of k, along the other every so many pairs of rows. A lane keeps its 32
+// activations in registers for the whole kernel, and streams its 16 bytes of each row past them,
+// so every load is 512 consecutive bytes and nothing but the final sums touches shared memory.
+//
+// The tensor cores do the multiply-adds. Row g of an mma is not a weight row but the stretch of
+// one that quad g holds, column g is the same stretch of x, and the diagonal has the dot products.
+#include "cuda/common/activations.cuh"
+#include "cuda/common/epilogue.cuh"
+#include "cuda/kernels.cuh"
+
+#ifndef DEPTH
+#define DEPTH 2
+#endif
+#ifndef REGS
+#define REGS 64
+#endif
+
+namespace fp4::cuda {
+namespace {
+
+constexpr int kPairsInFlight = DEPTH;
+
+// The order in which rows are visited, two at a time. With blocked scales it is the order of the
+// scales in memory, so that one block uses the whole of each sector that it fetches.
+template <ScaleLayout kLayout>
+FP4_DEVICE int row_at(int pair, int member) {
+  if (kLayout != ScaleLayout::blocked) return 2 * pair + member;
+  return (pair >> 6) * 128 + (pair & 1) * 64 + member * 32 + (pair >> 1 & 31);
+}
+
+// One lane's column of pieces. Rows and k past the end are clamped rather than masked: their sums
+// are dropped, or meet zeros in x.
+template <Format kFormat, ScaleLayout kLayout>
+class WeightColumn {
+ public:
+  FP4_DEVICE WeightColumn(const Product& p, int slice, int first_k) : p_(p) {
+    const uint32_t k = min(first_k, int(p.k) - kPiece);
+    codes_ = materialize(p.w.data + slice * p.w.slice_stride + k / 2);
+    scales_ = materialize(p.w.scales.data + slice * p.w.scales.slice_stride +
+                          scale_column_offset(kLayout, k / block_size(kFormat)));
+  }
+
+  FP4_DEVICE void load_pair(int pair, PackedPiece (&rows)[2]) const {
+    using Scales = std::conditional_t<kFormat == Format::nvfp4, uint16_t, uint8_t>;
+#pragma unroll
+    for (int member = 0; member < 2; ++member) {
+      const uint4 v = load_once(codes(pair, member));
+      rows[member] = {{v.x, v.y, v.z, v.w}, load<Scales>(scales(pair, member))};
+    }
+  }
+
+  // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
+  FP4_DEVICE void prefetch_pair(int pair) const {
+#if BULK
+    if (threadIdx.x == 0) for (int member = 0; member < 2; ++member)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0],512;" ::"l"(codes(pair, member)));
+#else
+    prefetch_to_l2(codes(pair, threadIdx.x % 2));
+#endif
+    prefetch_to_l2(scales(pair, threadIdx.x % 2));
+  }
+
+ private:
+  FP4_DEVICE uint32_t row(int pair, int member) const {
+    return min(row_at<kLayout>(pair, member), int(p_.n) - 1);
+  }
+  FP4_DEVICE const uint8_t* codes(int pair, int member) const {
+    return codes_ + uint64_t(row(pair, member)) * uint32_t(p_.w.row_stride);
+  }
+  FP4_DEVICE const uint8_t* scales(int pair, int member) const {
+    const uint32_t stride = p_.w.scales.row_stride;
+    if (kLayout == ScaleLayout::blocked)  // the padding makes every pair readable
+      return scales_ + (uint64_t(uint32_t(pair) / 64 * 128) * stride + uint32_t(pair) % 64 * 8) + member * 4;
+    return scales_ + scale_row_offset(kLayout, row(pair, member), stride);
+  }
+
+  const Product& p_;
+  const uint8_t *codes_, *scales_;
+};
+
+// Sums the two diagonals of an mma's result. Lane 0 gets the upper one and lane 4 the lower.
+template <int kParts>
+FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
+  float sums[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] = kParts == 1 ? parts[0][i] : parts[0][i] + parts[kParts - 1][i];
+  const bool odd_row = threadIdx.x & 4;
+  float sum = odd_row ? sums[3] : sums[0];
+  sum += __shfl_xor_sync(kAllLanes, odd_row ? sums[1] : sums[2], 4);
+  sum += __shfl_xor_sync(kAllLanes, sum, 9);
+  return sum + __shfl_xor_sync(kAllLanes, sum, 18);
+}
+
+struct Split {
+  int pairs_per_block;
+  int longer_blocks;  // the first so many take one pair more
+};
+
+template <Format kFormat, ScaleLayout kLayout, int kParts, bool kQuantize>
+__global__ void __maxnreg__(kParts == 1 ? REGS : 128)
+    gemv_kernel(const __grid_constant__ Product p, Split split, Knobs kn) {
+  extern __shared__ float partial_sums[];  // [warps along k][rows of the block]
+  // Leaves out the conversions that would cost this kernel its registers.
+  __builtin_assume(p.quantize_x == kQuantize);
+  __builtin_assume(p.x.dtype != Dtype::float32);
+  __builtin_assume(kQuantize || (p.x.dtype == Dtype::float16) == (kParts == 2));
+  const int slice = blockIdx.y, block = blockIdx.x;
+  const int first_pair = block * split.pairs_per_block + min(block, split.longer_blocks);
+  const int pairs = split.pairs_per_block + (block < split.longer_blocks);
+  const int step = blockDim.z, begin = first_pair + warp_uniform(threadIdx.z), end = first_pair + pairs;
+  const int first_k = (threadIdx.y * kWarpSize + threadIdx.x) * kPiece;
+
+  const WeightColumn<kFormat, kLayout> w(p, slice, first_k);
+#pragma unroll 1
+  for (int pair = begin; pair < min(end, begin + kn.v[0] * step); pair += step) w.prefetch_pair(pair);
+  wait_for_previous_kernel();
+
+  PackedPiece rows[kPairsInFlight][2];
+#pragma unroll
+  for (int i = 0; i < kPairsInFlight; ++i) w.load_pair(min(begin + i * step, end - 1), rows[i]);
+  Pair x[kParts][kPiece / 2];
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) load_activations<kFormat>(p, slice, 0, first_k, part, x[part]);
+
+  const int trigger = end - kn.v[2] * step;
+  const int ahead = kn.v[1] ? kn.v[1] * step : pairs;
+  float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
+  for (int round = begin; round < end; round += kPairsInFlight * step) {
+#pragma unroll
+    for (int i = 0; i < kPairsInFlight; ++i) {
+      const int pair = round + i * step;
+      if (pair >= end) break;
+      if (pair >= trigger) let_next_kernel_start();
+      if (pair + ahead < end) w.prefetch_pair(pair + ahead);
+      float sums[kParts][4] = {};
+      multiply_piece<kFormat>(rows[i], x, sums);
+      if (pair + kPairsInFlight * step < end) w.load_pair(pair + kPairsInFlight * step, rows[i]);
+      const float sum = sum_diagonals(sums);
+      if ((threadIdx.x & ~4) == 0) *own_sum = sum;
+      own_sum += 2 * step;
+    }
+  }
+
+  const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
+  const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
+  RowTerms terms(p, slice, row_of(thread), kSumCorrection<kFormat>);
+  const float token_scale = p.x.global_scale.at(slice, 0);
+  __syncthreads();
+  for (int i = thread; i < 2 * pairs; i += blockDim.z * blockDim.y * kWarpSize) {
+    if (i != thread) terms = RowTerms(p, slice, row_of(i), kSumCorrection<kFormat>);
+    float sum = 0;
+#pragma unroll 8
+    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
+    if (row_of(i) < p.n) {
+      store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)),
+                  terms.finish(sum, token_scale));
+    }
+  }
+}
+
+template <Format kFormat, ScaleLayout kLayout>
+void launch_for_layout(const Product& p, const Plan& plan, const Queue& queue) {
+  const int pairs = int(gemv_row_pairs(p)), blocks = int(plan.blocks / p.slices);
+  const Split split = {pairs / blocks, pairs % blocks};
+  const Grid grid = {dim3(blocks, p.slices), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
+                     2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
+  if (p.quantize_x) {
+    launch<gemv_kernel<kFormat, kLayout, 1, true>>(queue, grid, p, split, knobs());
+  } else if (bfloat16_parts(p) == 1) {
+    launch<gemv_kernel<kFormat, kLayout, 1, false>>(queue, grid, p, split, knobs());
+  } else {
+    launch<gemv_kernel<kFormat, kLayout, 2, false>>(queue, grid, p, split, knobs());
+  }
+}
+
+}  // namespace
+
+void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
+  with_format(p.format, [&](auto format) {
+    if (p.w.scales.layout == ScaleLayout::row) {
+      launch_for_layout<format(), ScaleLayout::row>(p, plan, queue);
+    } else if (p.w.scales.layout == ScaleLayout::blocked) {
+      launch_for_layout<format(), ScaleLayout::blocked>(p, plan, queue);
+    } else {
+      launch_for_layout<Format::mxfp4, ScaleLayout::aiter>(p, plan, queue);
+    }
+  });
+}
+
+}  // namespace fp4::cuda

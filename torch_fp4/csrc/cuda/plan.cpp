@@ -1,0 +1,96 @@
+#include "cuda/plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <sstream>
+
+namespace fp4::cuda {
+namespace {
+
+// Beyond this a size no longer fits the 32-bit indices of any kernel but mma.
+constexpr int64_t kLargest = 1 << 29;
+
+bool is_aligned(const void* data, int64_t strides, int alignment) {
+  return (reinterpret_cast<uintptr_t>(data) | strides) % alignment == 0;
+}
+
+// True if the weight's rows can be read 16 bytes at a time.
+bool has_plain_weight(const Product& p) {
+  return p.w.layout == CodeLayout::row && p.k > 0 &&
+         is_aligned(p.w.data, p.w.slice_stride | p.w.row_stride, 16) &&
+         std::max({p.slices * p.n, p.slices * p.m, p.k, p.w.row_stride, p.w.scales.row_stride}) < kLargest;
+}
+
+template <class Visit>
+void visit_gemv_plans(const Product& p, const Card& card, Visit visit) {
+  const auto& scales = p.w.scales;
+  if (p.m != 1 || p.x.dtype == Dtype::float32 || !has_plain_weight(p) || p.k % 32) return;
+  if (p.format == Format::nvfp4 && !is_aligned(scales.data, scales.slice_stride | scales.row_stride, 2)) return;
+  const int64_t chunks = ceil_div(p.k, kGemvWarpK), pairs = gemv_row_pairs(p);
+  const int k_split = chunks;
+  if (chunks * bfloat16_parts(p) > kGemvMaxWarps || p.slices > 65535) return;
+  for (int per_sm : {1, 2}) for (int warps : {16, 12, 8}) {
+    const int groups = std::max(warps / k_split, 1);
+    if (warps < 16 && groups == std::max((warps + 4) / k_split, 1)) continue;
+    int64_t blocks = std::max<int64_t>(card.sm_count * per_sm / p.slices, 1);
+    blocks = std::min(std::max(blocks, ceil_div(pairs * k_split, 4096)), pairs);
+    visit(Plan{Kernel::gemv, {2 * groups, 1}, k_split, blocks * p.slices, false, float(per_sm) / warps});
+  }
+}
+
+template <class Visit>
+void visit_mma_plans(const Product& p, const Card&, Visit visit) {
+  for (const Tile& tile : kMmaTiles) {
+    if (tile.tokens > 8 && tile.tokens >= 2 * p.m) continue;
+    const int64_t blocks = p.slices * ceil_div(p.n, tile.rows) * ceil_div(p.m, tile.tokens);
+    for (int warps = 1; warps <= mma_max_warps(tile); warps *= 2) {
+      if (warps > 1 && warps / 2 * kMmaWarpK >= p.k) break;
+      visit(Plan{Kernel::mma, tile, warps, blocks, false, 100.0f / warps});
+      if (p.quantize_x && p.k > 0) visit(Plan{Kernel::mma, tile, warps, blocks, true, 200});
+    }
+  }
+}
+
+template <class Visit>
+void visit_wgmma_plans(const Product& p, const Card& card, Visit visit) {
+  if (card.capability != 90 || !has_plain_weight(p) || p.w.row_stride < p.k / 2) return;
+  const auto visit_tile = [&](Kernel kernel, Tile tile, bool x_pass) {
+    const int64_t tiles = p.slices * ceil_div(p.n, tile.rows) * ceil_div(p.m, tile.tokens);
+    const int slots = card.sm_count * wgmma_blocks_per_sm(kernel, tile);
+    if (tiles >= kLargest) return;
+    visit(Plan{kernel, tile, 1, std::min<int64_t>(tiles, slots), x_pass, 50});
+    for (int split = 2; split <= kWgmmaMaxSplit && tiles * split <= slots && split * kWgmmaStageK <= p.k; ++split)
+      visit(Plan{kernel, tile, split, tiles * split, x_pass, 50});
+  };
+  const bool direct = p.x.dtype == Dtype::bfloat16 && !p.quantize_x && (p.m == 1 || p.x.row_stride >= 2 * p.k);
+  for (const Tile& tile : kWgmmaTiles) visit_tile(Kernel::wgmma, tile, !direct);
+  if (p.format == Format::mxfp4 && (p.quantize_x || bits_per_element(p.x.dtype) <= 8))
+    for (const Tile& tile : kWgmmaFp8Tiles) visit_tile(Kernel::wgmma_fp8, tile, true);
+}
+
+}  // namespace
+
+std::vector<Plan> candidate_plans(const Product& p, const Card& card) {
+  std::vector<Plan> plans;
+  const auto keep = [&](const Plan& plan) { plans.push_back(plan); };
+  visit_gemv_plans(p, card, keep);
+  visit_mma_plans(p, card, keep);
+  visit_wgmma_plans(p, card, keep);
+  return plans;
+}
+
+Plan choose_plan(const Product& p, const Card& card) {
+  const std::vector<Plan> plans = candidate_plans(p, card);
+  return *std::min_element(plans.begin(), plans.end(), [](const Plan& a, const Plan& b) { return a.estimate_us < b.estimate_us; });
+}
+
+std::string describe(const Plan& plan) {
+  constexpr const char* kNames[] = {"gemv", "mma", "wgmma", "wgmma_fp8"};
+  std::ostringstream text;
+  text << kNames[int(plan.kernel)] << " rows=" << plan.tile.rows << " tokens=" << plan.tile.tokens
+       << " k_split=" << plan.k_split << " blocks=" << plan.blocks << " x_pass=" << plan.x_pass;
+  return text.str();
+}
+
+}  // namespace fp4::cuda

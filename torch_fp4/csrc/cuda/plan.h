@@ -1,0 +1,83 @@
+// Which kernel serves a product, and with which tiles. Host code that needs no GPU.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace fp4::cuda {
+
+struct Card {
+  int capability;  // of the machine code that runs there: 90 for sm_90a, 80 for compute_80 PTX
+  int sm_count;
+};
+
+enum class Kernel : uint8_t { gemv, mma, wgmma, wgmma_fp8 };
+
+// The weight rows and tokens that a block works on at a time.
+struct Tile {
+  int rows, tokens;
+
+  constexpr bool operator==(const Tile& other) const {
+    return rows == other.rows && tokens == other.tokens;
+  }
+};
+
+struct Plan {
+  Kernel kernel;
+  Tile tile;
+  int k_split;  // among a block's warps in gemv and mma, among a cluster's blocks in wgmma
+  int64_t blocks;
+  bool x_pass;  // x is converted by a pass of its own, not inside the product's launch
+  float estimate_us;
+};
+
+// Every plan that can serve the product on this card.
+std::vector<Plan> candidate_plans(const Product& p, const Card& card);
+
+// The candidate with the lowest estimate, among those that match the forced plan if any does.
+Plan choose_plan(const Product& p, const Card& card);
+
+// For example "wgmma rows=128 tokens=64 k_split=2 blocks=64 x_pass=0".
+std::string describe(const Plan& plan);
+
+// Forces the plans whose description has all these words, in every thread. Empty ends it.
+void force_plan(const std::string& words);
+
+// What the planner and the kernels agree on.
+
+// How many bfloat16 values hold one element of x exactly.
+constexpr int bfloat16_parts(const Product& p) {
+  if (p.quantize_x) return 1;
+  return p.x.dtype == Dtype::float32 ? 3 : p.x.dtype == Dtype::float16 ? 2 : 1;
+}
+
+constexpr int kGemvMaxWarps = 32;
+constexpr int kGemvWarpK = 1024;
+
+constexpr int64_t gemv_row_pairs(const Product& p) {
+  return p.w.scales.layout == ScaleLayout::blocked ? round_up(p.n, 128) / 2 : ceil_div(p.n, 2);
+}
+
+constexpr int kMmaWarpK = 128;
+inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {16, 16}, {32, 16}, {64, 16}, {64, 32}};
+
+constexpr int mma_max_warps(Tile tile) {
+  const int size = tile.rows * tile.tokens;
+  return size <= 512 && tile.rows < 64 ? 16 : size <= 1024 ? 8 : 4;
+}
+
+constexpr int kWgmmaStageK = 128;
+constexpr int kWgmmaMaxSplit = 8;
+inline constexpr Tile kWgmmaTiles[] = {
+    {64, 16},  {64, 32},   {64, 64},   {64, 128},  {128, 16}, {128, 32},  {128, 64},  {128, 128},
+    {128, 256}, {192, 128}, {192, 192}, {256, 16}, {256, 64}};
+inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 64}, {128, 128}, {128, 160}, {128, 176}, {192, 96}};
+
+// Small tiles leave room for a second block, of this kernel or the next.
+constexpr int wgmma_blocks_per_sm(Kernel kernel, Tile tile) {
+  return kernel == Kernel::wgmma && tile.rows <= 128 && tile.tokens <= 64 ? 2 : 1;
+}
+
+}  // namespace fp4::cuda

@@ -1,0 +1,126 @@
+// Hopper's means of moving data: mbarriers, TMA, and clusters with their shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/common/ptx.cuh"
+
+namespace fp4::cuda::sm90 {
+
+// All addresses of type uint32_t are in shared memory.
+
+FP4_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+FP4_DEVICE void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+FP4_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+FP4_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+FP4_DEVICE uint4 load_shared(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address));
+  return v;
+}
+
+FP4_DEVICE void store_shared(uint32_t address, const float (&v)[4]) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v[0]), "f"(v[1]),
+               "f"(v[2]), "f"(v[3])
+               : "memory");
+}
+
+// Reads the same address in another block of the cluster.
+FP4_DEVICE float4 load_from_block(uint32_t address, int rank) {
+  float4 v;
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(address), "r"(rank));
+  return v;
+}
+
+// Threads that have exited count as arrived.
+FP4_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same, but it does not wait for this thread's stores to become visible.
+FP4_DEVICE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// A tensor map over [slices][rows][bytes]. Boxes read zeros beyond its edges.
+struct BoxSource {
+  CUtensorMap map;
+  int last_slice;  // zero if all slices share their bytes
+
+  FP4_DEVICE void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+  FP4_DEVICE void prefetch(int slice, int row, int byte) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+                 "r"(byte), "r"(row), "r"(min(slice, last_slice)));
+  }
+
+  FP4_DEVICE void copy(uint32_t to, uint32_t barrier, int slice, int row, int byte) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+        "l"(&map), "r"(byte), "r"(row), "r"(min(slice, last_slice)), "r"(barrier)
+        : "memory");
+  }
+};
+
+struct Extent {
+  int64_t slices, rows, bytes;
+};
+
+// A box is swizzled over its own width, which is 64 or 128 bytes.
+inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_rows, int box_bytes) {
+  // Found through the runtime, so that the library loads on machines with no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaDriverEntryPointQueryResult found;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault, &found),
+          "find cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  // A dimension of size one may have any stride in torch, but not in a tensor map.
+  const int64_t slices = operand.slice_stride ? extent.slices : 1;
+  const int64_t row_stride = extent.rows > 1 ? operand.row_stride : round_up(extent.bytes, 16);
+  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes), cuuint64_t(extent.rows), cuuint64_t(slices)};
+  const cuuint64_t strides[] = {cuuint64_t(row_stride),
+                                cuuint64_t(slices > 1 ? operand.slice_stride : row_stride)};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  BoxSource source;
+  source.last_slice = int(slices - 1);
+  const CUresult status =
+      encode(&source.map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(operand.data),
+             sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             g_knob[3] ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("torch_fp4: CUDA refused a tensor map: error " + std::to_string(status));
+  return source;
+}
+
+}  // namespace fp4::cuda::sm90
