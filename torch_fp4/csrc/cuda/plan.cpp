@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <iterator>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <sstream>
 
 namespace fp4::cuda {
@@ -69,6 +72,41 @@ void visit_wgmma_plans(const Product& p, const Card& card, Visit visit) {
     for (const Tile& tile : kWgmmaFp8Tiles) visit_tile(Kernel::wgmma_fp8, tile, true);
 }
 
+constexpr const char* kKernelNames[] = {"gemv", "mma", "wgmma", "wgmma_fp8"};
+
+std::string name_of(Kernel kernel, Tile tile) {
+  return std::string(kKernelNames[int(kernel)]) + " rows=" + std::to_string(tile.rows) +
+         " tokens=" + std::to_string(tile.tokens);
+}
+
+using Words = std::set<std::string>;
+
+Words split(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+bool is_setting(const std::string& word) {
+  const size_t digits = word.find('=') + 1;
+  return split("rows= tokens= k_split= blocks= x_pass=").contains(word.substr(0, digits)) &&
+         digits < word.size() && word.find_first_not_of("0123456789", digits) == word.npos;
+}
+
+std::atomic<bool> is_forced;  // spares other calls the lock
+std::mutex forced_mutex;
+Words forced_words;
+
+std::optional<Plan> best_forced_plan(const Product& p, const Card& card) {
+  const std::lock_guard lock(forced_mutex);
+  std::optional<Plan> best;
+  for (const Plan& plan : candidate_plans(p, card)) {
+    if (std::ranges::includes(split(describe(plan)), forced_words) &&
+        (!best || plan.estimate_us < best->estimate_us))
+      best = plan;
+  }
+  return best;
+}
+
 }  // namespace
 
 std::vector<Plan> candidate_plans(const Product& p, const Card& card) {
@@ -81,16 +119,33 @@ std::vector<Plan> candidate_plans(const Product& p, const Card& card) {
 }
 
 Plan choose_plan(const Product& p, const Card& card) {
+  if (const auto forced = is_forced ? best_forced_plan(p, card) : std::nullopt) return *forced;
   const std::vector<Plan> plans = candidate_plans(p, card);
   return *std::min_element(plans.begin(), plans.end(), [](const Plan& a, const Plan& b) { return a.estimate_us < b.estimate_us; });
 }
 
 std::string describe(const Plan& plan) {
-  constexpr const char* kNames[] = {"gemv", "mma", "wgmma", "wgmma_fp8"};
-  std::ostringstream text;
-  text << kNames[int(plan.kernel)] << " rows=" << plan.tile.rows << " tokens=" << plan.tile.tokens
-       << " k_split=" << plan.k_split << " blocks=" << plan.blocks << " x_pass=" << plan.x_pass;
-  return text.str();
+  return name_of(plan.kernel, plan.tile) + " k_split=" + std::to_string(plan.k_split) +
+         " blocks=" + std::to_string(plan.blocks) + " x_pass=" + std::to_string(plan.x_pass);
+}
+
+std::vector<std::string> list_kernels(int capability) {
+  std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)]};
+  for (Tile tile : kMmaTiles) names.push_back(name_of(Kernel::mma, tile));
+  if (capability != 90) return names;
+  for (Tile tile : kWgmmaTiles) names.push_back(name_of(Kernel::wgmma, tile));
+  for (Tile tile : kWgmmaFp8Tiles) names.push_back(name_of(Kernel::wgmma_fp8, tile));
+  return names;
+}
+
+bool force_plan(const std::string& text) {
+  const Words words = split(text);
+  for (const std::string& word : words)
+    if (!is_setting(word) && !std::ranges::count(kKernelNames, word)) return false;
+  const std::lock_guard lock(forced_mutex);
+  forced_words = words;
+  is_forced = !words.empty();
+  return true;
 }
 
 }  // namespace fp4::cuda

@@ -42,8 +42,12 @@ Plan choose_plan(const Product& p, const Card& card);
 // For example "wgmma rows=128 tokens=64 k_split=2 blocks=64 x_pass=0".
 std::string describe(const Plan& plan);
 
-// Forces the plans whose description has all these words, in every thread. Empty ends it.
-void force_plan(const std::string& words);
+// Each kernel and tile that a card can run, as the first words of a description.
+std::vector<std::string> list_kernels(int capability);
+
+// Forces the plans whose description has all these words, in every thread; no words end that.
+// Returns false, and changes nothing, if they are not the words of a description.
+bool force_plan(const std::string& words);
 
 // What the planner and the kernels agree on.
 

@@ -1,0 +1,98 @@
+"""Prints and forces the plans of the CUDA back end. It needs no GPU, and is not stable."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from torch_fp4 import _native
+
+
+class Card(NamedTuple):
+    """What the planner knows of a GPU. The capability is that of the code which runs there."""
+
+    capability: int
+    sm_count: int
+
+
+CARDS = {
+    "a100": Card(80, 108),
+    "rtx4090": Card(80, 128),
+    "h100": Card(90, 132),
+    "b200": Card(100, 148),
+    "rtx5090": Card(120, 170),
+}
+
+# In the order of the enumerations in csrc/core.
+_FORMATS = ("nvfp4", "mxfp4")
+_X_KINDS = ("bfloat16", "float16", "float32", "fp8", "packed")
+_SCALE_LAYOUTS = ("row", "blocked", "aiter")
+
+_forced = ""
+
+
+def current_card() -> Card:
+    """The card of torch's current device."""
+    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    built = {int(name.strip("sm_af")) for name in _native.build_info().architectures}
+    capability = 10 * device.major
+    return Card(capability if capability in built else 80, device.multi_processor_count)
+
+
+def describe(
+    format: str,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    slices: int = 1,
+    x: str = "bfloat16",
+    quantize_x: bool = False,
+    scale_layout: str = "row",
+    card: Card,
+) -> str:
+    """The plan that a product of contiguous tensors gets on the card."""
+    if min(slices, m, n) == 0:
+        return "nothing to launch"
+    kinds = _X_KINDS.index(x), quantize_x, _SCALE_LAYOUTS.index(scale_layout)
+    sizes = slices, m, n, k
+    return _text("torch_fp4_describe_plan", *card, _FORMATS.index(format), *sizes, *kinds)
+
+
+def kernels(card: Card) -> list[str]:
+    """Each kernel and tile that the card can run, as words for `force`."""
+    return _text("torch_fp4_list_kernels", card.capability).splitlines()
+
+
+@contextmanager
+def force(plan: str) -> Iterator[None]:
+    """Prefers plans whose description has all these words, in every thread, within the block.
+
+    A product that no such plan can serve keeps its usual one.
+    """
+    previous = _forced
+    if not plan.strip() or not _select(plan):
+        raise ValueError(f"plan: expected words such as 'mma rows=32 k_split=4', got {plan!r}")
+    try:
+        yield
+    finally:
+        _select(previous)
+
+
+def _select(plan: str) -> bool:
+    global _forced
+    function = _native.library["torch_fp4_force_plan"]
+    function.restype = ctypes.c_bool
+    accepted = bool(function(plan.encode()))
+    if accepted:
+        _forced = plan
+    return accepted
+
+
+def _text(symbol: str, *numbers: int) -> str:
+    function = _native.library[symbol]
+    function.restype = ctypes.c_char_p
+    text: bytes = function(*map(ctypes.c_int64, numbers))
+    return text.decode()
