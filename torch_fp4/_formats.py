@@ -27,8 +27,8 @@ def _round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
 
 
-NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, ("max",))
-MXFP4 = Format("mxfp4", 32, torch.float8_e8m0fnu, ("even", "floor", "rceil"))
+NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, ("max", "search"))
+MXFP4 = Format("mxfp4", 32, torch.float8_e8m0fnu, ("even", "floor", "rceil", "search"))
 FORMATS = {format.name: format for format in (NVFP4, MXFP4)}
 
 ROW = ScaleLayout("row", 1, 1)

@@ -10,6 +10,8 @@ from torch_fp4._formats import NVFP4
 
 # The largest E2M1 code times the largest E4M3 scale.
 _NVFP4_RANGE = 6.0 * 448.0
+# The search tries scales up to six bytes above the default one, and 256 is six below 448.
+_NVFP4_SEARCH_RANGE = 6.0 * 256.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +31,12 @@ class Quantized:
         return values
 
 
-def _nvfp4_global_scale(x: Tensor) -> Tensor:
+def _nvfp4_global_scale(x: Tensor, rule: str | None) -> Tensor:
     if x.numel() == 0:
         return x.new_ones((), dtype=torch.float32)
     largest = x.abs().nan_to_num_(nan=0.0, posinf=0.0).max().float()
     # The divisor is a tensor because CUDA multiplies by a scalar's reciprocal, which rounds twice.
-    scale = largest / torch.full_like(largest, _NVFP4_RANGE)
+    scale = largest / torch.full_like(largest, _NVFP4_SEARCH_RANGE if rule == "search" else _NVFP4_RANGE)
     return torch.where(scale > 0, scale, 1.0)
 
 
@@ -43,10 +45,11 @@ def quantize(x: Tensor, format: str, *, rule: str | None = None) -> Quantized:
 
     For NVFP4 this chooses the global scale, so that the largest finite magnitude gets the largest
     block scale. `rule` picks the block scales: "max" for NVFP4; "even" (the default), "floor" or
-    "rceil" for MXFP4. The result is detached.
+    "rceil" for MXFP4. "search", for both, tries several scales for each block and keeps the one
+    with the least squared error; its global scale leaves room for that. The result is detached.
     """
     _checks.check_float("x", x.dtype)
     x = x.detach()
-    global_scale = _nvfp4_global_scale(x) if format == NVFP4.name else None
+    global_scale = _nvfp4_global_scale(x, rule) if format == NVFP4.name else None
     codes, scale = torch.ops.fp4.quantize(x, format, global_scale, rule=rule)
     return Quantized(codes, scale, global_scale, format)

@@ -90,14 +90,15 @@ Format parse_format(const String& text) {
 Rule parse_rule(const String& text, Format format) {
   if (!text) return default_rule(format);
   const std::string_view name = text.view();
+  if (name == "search") return Rule::search;
   if (format == Format::nvfp4) {
     if (name == "max") return Rule::max;
-    refuse("rule must be 'max' for nvfp4, got '", name, "'");
+    refuse("rule must be 'max' or 'search' for nvfp4, got '", name, "'");
   }
   if (name == "even") return Rule::even;
   if (name == "floor") return Rule::floor;
   if (name == "rceil") return Rule::rceil;
-  refuse("rule must be 'even', 'floor' or 'rceil' for mxfp4, got '", name, "'");
+  refuse("rule must be 'even', 'floor', 'rceil' or 'search' for mxfp4, got '", name, "'");
 }
 
 CodeLayout parse_code_layout(const char* name, const String& text) {

@@ -6,8 +6,9 @@
 
 namespace fp4 {
 
-// How a block's scale follows from its largest magnitude. `max` is NVFP4's; the rest are MXFP4's.
-enum class Rule : uint8_t { max, even, floor, rceil };
+// How a block's scale follows from its largest magnitude. `max` is NVFP4's and the next three are
+// MXFP4's. `search` serves both: it starts from the default rule's scale and goes on in search.h.
+enum class Rule : uint8_t { max, even, floor, rceil, search };
 
 FP4_INLINE constexpr Rule default_rule(Format format) {
   return format == Format::nvfp4 ? Rule::max : Rule::even;
@@ -55,7 +56,7 @@ FP4_INLINE uint8_t choose_scale(Rule rule, uint32_t largest_bits, float global_s
     const uint32_t bits = bit_cast<uint32_t>(scaled);
     if (bits >= kInfinityBits) return nan_scale(kFormat);
     if (rule == Rule::rceil) return uint8_t((bit_cast<uint32_t>(scaled / 6.0f) + 0x7FFFFF) >> 23);
-    const uint32_t exponent = (rule == Rule::even ? bits + 0x200000 : bits) >> 23;
+    const uint32_t exponent = (rule == Rule::floor ? bits : bits + 0x200000) >> 23;
     return uint8_t(exponent > 2 ? exponent - 2 : 0);
   }
 }

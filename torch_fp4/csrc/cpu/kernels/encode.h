@@ -1,8 +1,9 @@
-// Quantises a span. Scales come from core/quantize.h itself. Codes come from its `BlockEncoder`
+// Quantises a span. Scales come from the definitions in core/. Codes come from `BlockEncoder`
 // restated on vectors, operation for operation, because compilers do not vectorise its conditional
 // float arithmetic. The limit is the vector ports.
 #pragma once
 
+#include "core/search.h"
 #include "cpu/kernels.h"
 #include "cpu/kernels/vector.h"
 
@@ -21,6 +22,10 @@ class SpanEncoder {
       largest[block] = largest_magnitude(values + block * kBlock);
     for (int block = 0; block < blocks; ++block)
       scales[block] = choose_scale<kFormat>(rule, largest[block], global_scale);
+    if (rule == Rule::search) {
+      for (int block = 0; block < blocks; ++block)
+        scales[block] = search_scale<kFormat>(values + block * kBlock, scales[block], global_scale);
+    }
     alignas(64) uint32_t wide_codes[kSpanElements];
     for (int block = 0; block < blocks; ++block)
       encode_block(values + block * kBlock, scales[block], global_scale,
