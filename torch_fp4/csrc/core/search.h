@@ -4,6 +4,13 @@
 
 #include "core/quantize.h"
 
+// A GPU keeps an array in registers only if its loops are unrolled; GCC vectorises only if not.
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define FP4_ELEMENT_LOOP
+#else
+#define FP4_ELEMENT_LOOP _Pragma("GCC unroll 1")
+#endif
+
 namespace fp4 {
 
 // The bytes to try, relative to the default one, which maps the block's largest value to about 6.
@@ -22,30 +29,34 @@ FP4_INLINE float unfused_product(float a, float b) {
 #endif
 }
 
-// The value of `encode_e2m1_magnitude`. It compares only integers, so that loops over it vectorise.
+// The value of `encode_e2m1_magnitude`. It has no `?:`, so that loops over it vectorise.
 FP4_INLINE float round_to_e2m1(float magnitude) {
   constexpr int32_t kOne = 0x3F800000, kSix = 0x40C00000;
-  const int32_t bits = bit_cast<int32_t>(magnitude);
-  const int32_t clipped = bits < kSix ? bits : kSix;
+  const auto positive_part = [](int32_t value) { return value & ~(value >> 31); };
+  const int32_t clipped = kSix - positive_part(kSix - bit_cast<int32_t>(magnitude));
+  const uint32_t binade = (kOne + positive_part(clipped - kOne)) & kInfinityBits;
   // The last place of 2^22 times the binade is the spacing of its codes.
-  const float rounder =
-      bit_cast<float>(((clipped > kOne ? clipped : kOne) & kInfinityBits) + (22u << 23));
+  const float rounder = bit_cast<float>(binade + (22u << 23));
   return bit_cast<float>(clipped) + rounder - rounder;
 }
 
 // The squared error of a block of magnitudes under the scale 1 / `inverse_scale`.
 template <int kBlock>
 FP4_INLINE float squared_error(const float (&magnitudes)[kBlock], float inverse_scale) {
-  float sums[8] = {};
-  for (int first = 0; first < kBlock; first += 8) {
-    for (int i = 0; i < 8; ++i) {
-      const float scaled = unfused_product(magnitudes[first + i], inverse_scale);
-      const float error = scaled - round_to_e2m1(scaled);
-      sums[i] += unfused_product(error, error);
-    }
+  float squares[kBlock];
+  FP4_ELEMENT_LOOP
+  for (int i = 0; i < kBlock; ++i) {
+    const float scaled = unfused_product(magnitudes[i], inverse_scale);
+    const float error = scaled - round_to_e2m1(scaled);
+    squares[i] = unfused_product(error, error);
   }
-  const float sum =
-      ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+  float sums[4];
+  FP4_ELEMENT_LOOP
+  for (int i = 0; i < 4; ++i) {
+    sums[i] = squares[i];
+    for (int j = 4; j < kBlock; j += 4) sums[i] += squares[i + j];
+  }
+  const float sum = (sums[0] + sums[2]) + (sums[1] + sums[3]);
   return sum / (inverse_scale * inverse_scale);
 }
 
