@@ -15,6 +15,7 @@ template <class Isa, Format kFormat>
 class BlockedProduct {
  public:
   static void multiply(const Product& product, const Tile& tile) {
+    PackedPanel packed;
     alignas(64) Panel panel;
     alignas(64) float sums[kBlockedTileRows][kTileColumns];
     memset(sums, 0, tile.m_count * sizeof(sums[0]));
@@ -23,8 +24,9 @@ class BlockedProduct {
       const float* const x = tile.x + k * tile.m_count;
       const int k_count = at_most(kSpanElements, product.k - k);
       for (int n = 0; n < tile.n_count; n += kPanelColumns) {
-        decode_panel(product.w, {tile.slice, tile.n_begin + n, k, k_count},
-                     at_most(kPanelColumns, tile.n_count - n), panel);
+        gather_panel(product.w, {tile.slice, tile.n_begin + n, k, k_count},
+                     at_most(kPanelColumns, tile.n_count - n), packed);
+        decode_panel(packed, k_count, panel);
         for (int m = 0, rows; m < tile.m_count; m += rows) {
           // The last two steps share their rows: one or two alone would wait on latency.
           const int left = tile.m_count - m;
@@ -52,41 +54,54 @@ class BlockedProduct {
   using Panel = Floats[kSpanElements][kPanelVectors];
   using CodeRow = uint8_t[kSpanElements / 2];
 
-  // Decodes the span in each of `rows` rows, of which `first` names the first.
-  FP4_NO_INLINE static void decode_panel(const Operand& w, const Span& first, int rows,
-                                         Panel& panel) {
-    // Gathering first leaves the decoder one layout and no ragged edge.
-    alignas(64) CodeRow codes[kPanelColumns];
-    alignas(64) float scales[kSpanElements / kBlock][kPanelColumns];
-    if (rows < kPanelColumns || first.k_count % kChunkElements != 0) {
-      memset(codes, 0, sizeof(codes));
-      memset(scales, 0, sizeof(scales));
-    }
-    const int64_t code_offset = code_column_offset(w.layout, first.k_begin / 2);
-    const int64_t scale_offset = scale_column_offset(w.scales.layout, first.k_begin / kBlock);
-    const int blocks = first.k_count / kBlock;
+  // A panel's operands in one layout and with no ragged edge, which keeps the decoder simple.
+  struct alignas(64) PackedPanel {
+    CodeRow codes[kPanelColumns];
+    float scales[kSpanElements / kBlock][kPanelColumns];
+  };
+
+  // Gathers the span in each of `rows` rows, of which `first` names the first.
+  FP4_NO_INLINE static void gather_panel(const Operand w, const Span first, int rows,
+                                         PackedPanel& packed) {
+    if (rows < kPanelColumns || first.k_count % kChunkElements != 0)
+      memset(&packed, 0, sizeof(packed));
+    const uint8_t* codes =
+        w.row(first.slice, first.row) + code_column_offset(w.layout, first.k_begin / 2);
+    const uint8_t* scales = w.scales.row(first.slice, first.row) +
+                            scale_column_offset(w.scales.layout, first.k_begin / kBlock);
+    // In every layout the rows of an aligned group of 16 are evenly spaced.
+    const int64_t code_stride = code_row_offset(w.layout, 1, w.row_stride);
+    const int64_t scale_stride = scale_row_offset(w.scales.layout, 1, w.scales.row_stride);
+
     for (int row = 0; row < rows; ++row) {
-      const uint8_t* const row_codes = w.row(first.slice, first.row + row) + code_offset;
-      const uint8_t* const row_scales = w.scales.row(first.slice, first.row + row) + scale_offset;
+      const uint8_t* const row_codes = codes + row * code_stride;
       // The row's next span is due once the tile's other panels have had their turn.
       prefetch(uintptr_t(row_codes) + sizeof(CodeRow), sizeof(CodeRow));
-      prefetch(uintptr_t(row_scales) + kSpanElements / kBlock, kSpanElements / kBlock);
-      gather_codes(w.layout, row_codes, first.k_count / 2, codes[row]);
-      uint8_t bytes[kSpanElements / kBlock];
-      gather_scales(w.scales.layout, row_scales, blocks, bytes);
-      for (int block = 0; block < blocks; ++block, keep_scalar())
-        scales[block][row] = kTables.weight_scales[int(kFormat)][bytes[block]];
+      prefetch(uintptr_t(scales + row * scale_stride) + kSpanElements / kBlock,
+               kSpanElements / kBlock);
+      if (w.layout == CodeLayout::row && first.k_count == kSpanElements) {
+        memcpy(packed.codes[row], row_codes, sizeof(CodeRow));
+      } else {
+        gather_codes(w.layout, row_codes, first.k_count / 2, packed.codes[row]);
+      }
     }
+    for (int block = 0; block < first.k_count / kBlock; ++block) {
+      const uint8_t* const column = scales + scale_column_offset(w.scales.layout, block);
+      for (int row = 0; row < rows; ++row, keep_scalar())
+        packed.scales[block][row] = kTables.weight_scales[int(kFormat)][column[row * scale_stride]];
+    }
+  }
 
-    for (int k = 0; k < first.k_count; k += kChunkElements) {
+  FP4_NO_INLINE static void decode_panel(const PackedPanel& packed, int k_count, Panel& panel) {
+    for (int k = 0; k < k_count; k += kChunkElements) {
       for (int vector = 0; vector < kPanelVectors; ++vector) {
         Words octets[4];
-        transpose_chunks(&codes[vector * kLanes][k / 2], octets);
+        transpose_chunks(&packed.codes[vector * kLanes][k / 2], octets);
         FP4_UNROLL
         for (int octet = 0; octet < 4; ++octet) {
           const CodeVector<Isa> weights(octets[octet]);
           const Floats factors =
-              load<Floats>(&scales[k / kBlock + 8 * octet / kBlock][vector * kLanes]);
+              load<Floats>(&packed.scales[k / kBlock + 8 * octet / kBlock][vector * kLanes]);
           FP4_UNROLL
           for (int i = 0; i < 8; ++i)
             panel[k + 8 * octet + i][vector] = weights.values(i / 4, i % 4) * factors;
