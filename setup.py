@@ -1,6 +1,7 @@
 """Packaging hooks. tools/build.py does the compiling; the metadata is in pyproject.toml."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -14,9 +15,13 @@ class BuildLibrary(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, ext: Extension) -> None:
-        output = self.get_ext_fullpath(ext.name)
-        if status := subprocess.call([sys.executable, "tools/build.py", "--output", output]):
+        # Built in place and then copied, so that the source folder, which hides the installed
+        # package from a Python started there, works too.
+        if status := subprocess.call([sys.executable, "tools/build.py"]):
             sys.exit(status)
+        output = self.get_ext_fullpath(ext.name)
+        self.mkpath(os.path.dirname(output))
+        shutil.copy(self.get_ext_filename(ext.name), output)
 
 
 class WheelForAnyPython(bdist_wheel):

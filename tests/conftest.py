@@ -1,0 +1,69 @@
+"""Fixtures: the device, the golden data and a fresh process. `-m cuda` selects the GPU tests."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from torch_fp4 import _native
+
+ROOT = Path(__file__).resolve().parent.parent
+GOLDEN = Path(os.environ.get("TORCH_FP4_GOLDEN") or ROOT.parent / "shared" / "golden")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker would otherwise start a thread, and a compiler, for every core.
+    torch.set_num_threads(2)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Inductor's caches do not notice a changed fake kernel.
+os.environ.setdefault("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
+os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+        if _native.build_info().toolkit is None:
+            pytest.skip("torch_fp4 was built without CUDA")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def load_golden():
+    """Loads a file of other libraries' results."""
+    if not GOLDEN.is_dir():
+        pytest.skip("other libraries' outputs are not here; TORCH_FP4_GOLDEN names their folder")
+    return lambda name, device: load_file(GOLDEN / f"{name}.safetensors", device=device)
+
+
+@pytest.fixture
+def fresh_python():
+    """Runs a program in a new interpreter, and returns what it printed."""
+
+    def run(program, **environment):
+        process = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(program)],
+            cwd=ROOT,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert process.returncode == 0, process.stderr
+        return process.stdout.strip()
+
+    return run
