@@ -1,16 +1,8 @@
 """What tools/build.py chooses to compile. Nothing is compiled here."""
 
-import importlib.util
-from pathlib import Path
-
 import pytest
 
-# By its path: both `tools` and `build` are names that installed packages take.
-_spec = importlib.util.spec_from_file_location(
-    "build", Path(__file__).parents[1] / "tools/build.py"
-)
-build = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(build)
+import build
 
 EVERYTHING = ["sm_80", "sm_90a", "sm_100f", "sm_120f"]
 

@@ -185,6 +185,15 @@ def nvcc_command(compiler: list[str], toolkit: Toolkit) -> list[str]:
     return [toolkit.nvcc, f"-ccbin={compiler[-1]}"]
 
 
+def link_command(compiler: list[str], toolkit: Toolkit | None) -> list[str]:
+    if not toolkit:
+        return compiler
+    # nvcc knows where its static runtime lies, except in the wheels, which have lib for lib64.
+    command = [*nvcc_command(compiler, toolkit), "-cudart=static", "-nodlink"]
+    lib = Path(toolkit.nvcc).resolve().parent.parent / "lib"
+    return [*command, f"-L{lib}"] if (lib / "libcudart_static.a").exists() else command
+
+
 def ninja_file(compiler: list[str], toolkit: Toolkit | None) -> str:
     def path(name: Path | str) -> str:
         return re.sub(r"([$ :])", r"$\1", str(name))
@@ -192,10 +201,6 @@ def ninja_file(compiler: list[str], toolkit: Toolkit | None) -> str:
     def command(words: list[str]) -> str:
         return shlex.join(words).replace("$", "$$")
 
-    # nvcc knows where its static runtime lies, so it drives the link when there is one.
-    linker = (
-        [*nvcc_command(compiler, toolkit), "-cudart=static", "-nodlink"] if toolkit else compiler
-    )
     # An empty libtorch.so leaves that name among the library's dependencies. When it is loaded,
     # the name matches the copy that torch has brought, whichever version and build that is.
     lines = [
@@ -207,7 +212,7 @@ def ninja_file(compiler: list[str], toolkit: Toolkit | None) -> str:
         "  depfile = $out.d",
         "  deps = gcc",
         "rule link",
-        f"  command = {command(linker)} -shared $in -o $out"
+        f"  command = {command(link_command(compiler, toolkit))} -shared $in -o $out"
         " -Xlinker --version-script=exports.map -Xlinker --no-as-needed -L. -ltorch",
         "  description = $out",
         "build libtorch.so: stub",
