@@ -1,0 +1,63 @@
+"""Runs the Python blocks of README.md and docs/*.md. A page's blocks share one namespace.
+
+A comment on the line above a block says what else it needs, and the block skips without that:
+
+    <!-- needs: cuda -->                     a GPU
+    <!-- needs: download transformers -->    TORCH_FP4_DOWNLOADS=1; any other word is a package
+"""
+
+import os
+import re
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+FENCE = re.compile(
+    r"^(?: *<!-- needs:(?P<needs>[^\n]*)-->\n+)? *```python\n(?P<code>.*?)^ *```$",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+class Block(NamedTuple):
+    needs: frozenset[str]
+    source: str
+
+
+def blocks_of(text):
+    """Blank lines put each block at its place in the page, so that a traceback points there."""
+    return [
+        Block(
+            frozenset((match["needs"] or "").split()),
+            "\n" * text.count("\n", 0, match.start("code")) + textwrap.dedent(match["code"]),
+        )
+        for match in FENCE.finditer(text)
+    ]
+
+
+def runs():
+    """One for each page and each set of needs on it."""
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        for needs in dict.fromkeys(block.needs for block in blocks_of(page.read_text("utf-8"))):
+            marks = [pytest.mark.cuda] if "cuda" in needs else []
+            yield pytest.param(page, needs, marks=marks, id="-".join([page.name, *sorted(needs)]))
+
+
+@pytest.mark.parametrize(("page", "needs"), list(runs()))
+def test_examples(page, needs, tmp_path, monkeypatch):
+    if "download" in needs and os.environ.get("TORCH_FP4_DOWNLOADS") != "1":
+        pytest.skip("it downloads a model, which TORCH_FP4_DOWNLOADS=1 allows")
+    for package in needs - {"cuda", "download"}:
+        pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in blocks_of(page.read_text("utf-8")):
+        if block.needs <= needs:
+            exec(compile(block.source, str(page), "exec"), namespace)
+
+
+def test_blocks_are_found():
+    page = "```python\na\n```\n```sh\nb\n```\n<!-- needs: cuda peft -->\n  ```python\n  c\n  ```\n"
+    assert blocks_of(page) == [(set(), "\na\n"), ({"cuda", "peft"}, "\n" * 8 + "c\n")]
