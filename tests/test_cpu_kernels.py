@@ -82,7 +82,7 @@ def test_columns_around_panels_and_tiles(format, m):
 
 @on_each_isa
 @each_layout
-@pytest.mark.parametrize("m", [1, 3, 6, 19])
+@pytest.mark.parametrize("m", [1, 3, 6, 9, 19])
 def test_k_around_steps_spans_and_sweeps(format, layout, m):
     block = reference.BLOCK_SIZE[format]
     around = (edge + step for edge in (64, 256, 512, 1280, 4096) for step in (-block, 0, block))

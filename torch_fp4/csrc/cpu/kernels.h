@@ -23,7 +23,7 @@ struct Tile {
 };
 
 // The largest tiles. A span of x and the sums of a blocked one take 240 KiB, to stay in L2.
-constexpr int kDirectTileRows = 6;
+constexpr int kDirectTileRows = 10;
 constexpr int kBlockedTileRows = 192;
 constexpr int kTileColumns = 64;
 constexpr int kTileColumnMultiple = 16;  // narrower tiles would waste part of a panel

@@ -28,9 +28,7 @@ class BlockedProduct {
                      at_most(kPanelColumns, tile.n_count - n), packed);
         decode_panel(packed, k_count, panel);
         for (int m = 0, rows; m < tile.m_count; m += rows) {
-          // The last two steps share their rows: one or two alone would wait on latency.
-          const int left = tile.m_count - m;
-          rows = left <= kRegisterRows ? left : at_most(kRegisterRows, ceil_div(left, 2));
+          rows = next_share(kRegisterRows, tile.m_count - m);
           with_constant<kRegisterRows>(rows, [&](auto count) {
             multiply_panel<decltype(count)::value>(x + m * kSpanElements, panel, k_count,
                                                    &sums[m][n]);

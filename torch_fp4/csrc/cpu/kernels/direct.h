@@ -36,12 +36,15 @@ class DirectProduct {
   static void multiply(const Product& product, const Tile& tile) {
     alignas(64) Sums sums;
     memset(sums, 0, tile.m_count * sizeof(sums[0]));
-    with_constant<kDirectTileRows>(tile.m_count, [&](auto rows) {
-      constexpr int kRows = decltype(rows)::value;
-      constexpr int kSweepElements = kSweepSpans / kRows * kSpanElements;
-      for (int64_t k = 0; k < product.k; k += kSweepElements)
-        sweep<kRows>(product.w, tile, k, at_most(kSweepElements, product.k - k), sums);
-    });
+    for (int m = 0, rows; m < tile.m_count; m += rows) {
+      rows = next_share(kRegisterRows, tile.m_count - m);
+      with_constant<kRegisterRows>(rows, [&](auto count) {
+        constexpr int kRows = decltype(count)::value;
+        constexpr int kSweepElements = kSweepSpans / kRows * kSpanElements;
+        for (int64_t k = 0; k < product.k; k += kSweepElements)
+          sweep<kRows>(product.w, tile, m, k, at_most(kSweepElements, product.k - k), sums);
+      });
+    }
     write_tile<Isa>(product, tile, sums);
   }
 
@@ -53,10 +56,12 @@ class DirectProduct {
   static constexpr int kStepElements = 8 * kLanes;  // one vector of codes
   static constexpr int kSweepSpans = 16;            // 16 KiB of x, half of the smallest L1
   static constexpr int kPrefetchRows = 2;
+  // More rows would spill. For a few more, decoding twice is still cheaper than filling panels.
+  static constexpr int kRegisterRows = 6;
 
   template <int kRows>
-  FP4_NO_INLINE static void sweep(const Operand& w, const Tile& tile, int64_t k_begin, int k_count,
-                                  Sums& sums) {
+  FP4_NO_INLINE static void sweep(const Operand& w, const Tile& tile, int m_begin, int64_t k_begin,
+                                  int k_count, Sums& sums) {
     const int64_t code_offset = code_column_offset(w.layout, k_begin / 2);
     const int64_t scale_offset = scale_column_offset(w.scales.layout, k_begin / kBlock);
 
@@ -87,7 +92,7 @@ class DirectProduct {
       for (int k = 0; k < k_count; k += kSpanElements) {
         prefetch(later_codes + k / 2, kSpanElements / 2);
         prefetch(later_scales + k / kBlock, kSpanElements / kBlock);
-        const float* x = tile.x + (k_begin + k) * kRows;
+        const float* x = tile.x + (k_begin + k) * tile.m_count + m_begin * kSpanElements;
         const float* const x_end = x + at_most(kSpanElements, k_count - k);
         FP4_NO_UNROLL
         for (; x < x_end; x += kStepElements) {
@@ -97,7 +102,7 @@ class DirectProduct {
         }
       }
       FP4_UNROLL
-      for (int m = 0; m < kRows; ++m) sums[m][n] += Isa::sum_lanes(totals[m]);
+      for (int m = 0; m < kRows; ++m) sums[m_begin + m][n] += Isa::sum_lanes(totals[m]);
     }
   }
 

@@ -55,6 +55,12 @@ FP4_INLINE constexpr int at_most(int limit, int64_t count) {
   return count < limit ? int(count) : limit;
 }
 
+// How many of `left` rows to take next. The last two steps share theirs: one or two rows alone
+// would leave the vector units idle.
+FP4_INLINE constexpr int next_share(int limit, int left) {
+  return left <= limit ? left : at_most(limit, ceil_div(left, 2));
+}
+
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;
