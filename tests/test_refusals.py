@@ -407,6 +407,15 @@ def test_tensor_on_another_device(name, other):
         fp4.gemm.out(**moved)
 
 
+@pytest.mark.parametrize("name", ["x", "w", "out"])
+def test_tensor_whose_storage_was_freed(device, name):
+    with torch.device(device):
+        tensors = {"x": f32(3, 64), "w": u8(8, 32), "out": f32(3, 8)}
+        tensors[name].untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="whose storage was freed"):
+            into(**tensors)
+
+
 def test_calls_keep_no_reference_to_their_arguments():
     x, bias = f32(3, 64), f32(8)
     before = [(each._use_count(), sys.getrefcount(each)) for each in (x, bias)]

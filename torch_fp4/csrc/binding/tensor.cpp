@@ -49,6 +49,14 @@ Value read(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle 
   return value;
 }
 
+// Sharding and offloading free a tensor's storage and keep its shape.
+template <class Void>
+Void* present(Void* data, Dims sizes) {
+  if (!data && count(sizes) != 0)
+    refuse("tensors must have memory, got one of shape ", sizes, " whose storage was freed");
+  return data;
+}
+
 }  // namespace
 
 void throw_torch_error(const char* action) {
@@ -97,11 +105,11 @@ Tensor Tensor::empty(Dims sizes, ScalarType dtype, Device device) {
 bool Tensor::is_contiguous() const { return read(aoti_torch_is_contiguous, handle_); }
 
 const uint8_t* Tensor::data() const {
-  return static_cast<const uint8_t*>(read(torch_get_const_data_ptr, handle_));
+  return static_cast<const uint8_t*>(present(read(torch_get_const_data_ptr, handle_), sizes()));
 }
 
 uint8_t* Tensor::mutable_data() const {
-  return static_cast<uint8_t*>(read(torch_get_mutable_data_ptr, handle_));
+  return static_cast<uint8_t*>(present(read(torch_get_mutable_data_ptr, handle_), sizes()));
 }
 
 void Tensor::copy_from(const Tensor& source) const {
