@@ -59,13 +59,13 @@ class _MissingGradient(torch.autograd.Function):
         ctx.op_name = op.name()
         ctx.inputs = [
             (input.shape, input.dtype) if needed else None
-            for input, needed in zip((op, *rest), ctx.needs_input_grad, strict=True)
+            for input, needed in zip(rest, ctx.needs_input_grad[1:], strict=True)
         ]
         return _below_autograd(op, *rest)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(
+        return None, *(
             torch.ops.fp4._missing_gradient(grads[0], *input, ctx.op_name) if input else None
             for input in ctx.inputs
         )

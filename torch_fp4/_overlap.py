@@ -29,7 +29,8 @@ def _offset_bytes(tensor: Tensor) -> int:
 
 
 def may_overlap(out: Tensor, input: Tensor) -> bool:
-    if not torch._C._is_alias_of(out, input) or out.numel() == 0 or input.numel() == 0:
+    shares_storage = torch._C._is_alias_of(out, input)  # type: ignore[attr-defined]
+    if not shares_storage or out.numel() == 0 or input.numel() == 0:
         return False
     distance = _offset_bytes(input) - _offset_bytes(out)
     if distance >= _span_bytes(out) or -distance >= _span_bytes(input):

@@ -36,7 +36,8 @@ def _nvfp4_global_scale(x: Tensor, rule: str | None) -> Tensor:
         return x.new_ones((), dtype=torch.float32)
     largest = x.abs().nan_to_num_(nan=0.0, posinf=0.0).max().float()
     # The divisor is a tensor because CUDA multiplies by a scalar's reciprocal, which rounds twice.
-    scale = largest / torch.full_like(largest, _NVFP4_SEARCH_RANGE if rule == "search" else _NVFP4_RANGE)
+    divisor = torch.full_like(largest, _NVFP4_SEARCH_RANGE if rule == "search" else _NVFP4_RANGE)
+    scale = largest / divisor
     return torch.where(scale > 0, scale, 1.0)
 
 
