@@ -47,7 +47,7 @@ def load_golden():
     """Loads a file of other libraries' results."""
     if not GOLDEN.is_dir():
         pytest.skip("other libraries' outputs are not here; TORCH_FP4_GOLDEN names their folder")
-    return lambda name, device: load_file(GOLDEN / f"{name}.safetensors", device=device)
+    return lambda name, device="cpu": load_file(GOLDEN / f"{name}.safetensors", device=device)
 
 
 @pytest.fixture

@@ -2,30 +2,12 @@
 
 import pytest
 import torch
-from vocabulary import assert_equal
+from vocabulary import assert_equal, each_golden_vector
 
 import torch_fp4
 from torch_fp4 import contest, layouts
 
 fp4 = torch.ops.fp4
-each_vector = pytest.mark.parametrize(
-    "name",
-    [
-        "gaussian_bf16",
-        "gaussian_fp16",
-        "gaussian_fp32",
-        "heavy_tailed_bf16",
-        "huge_bf16",
-        "near_ties_fp32",
-        "order_sensitive_bf16",
-        "real_weights_bf16",
-        "scale_boundaries_fp32",
-        "ties_bf16",
-        "tiny_fp32",
-        "wide_range_bf16",
-        "zero_blocks_bf16",
-    ],
-)
 
 
 def without_negative_zero(codes):
@@ -33,9 +15,9 @@ def without_negative_zero(codes):
     return nibbles.masked_fill(nibbles == 8, 0)
 
 
-@each_vector
-def test_nvfp4_is_modelopts(load_golden, device, name):
-    data = load_golden(f"quantize/{name}", device)
+@each_golden_vector
+def test_nvfp4_is_modelopts(load_golden, device, vector):
+    data = load_golden(f"quantize/{vector}", device)
     quantized = torch_fp4.quantize(data["input"], "nvfp4")
     assert_equal(quantized.global_scale.view(1), data["nvfp4.modelopt.global_scale"])
     assert_equal(quantized.scale, data["nvfp4.modelopt.scales"])
@@ -45,7 +27,7 @@ def test_nvfp4_is_modelopts(load_golden, device, name):
     assert_equal(quantized.dequantize(), data["nvfp4.modelopt.dequant"])
 
 
-@each_vector
+@each_golden_vector
 @pytest.mark.parametrize(
     ("rule", "producer"),
     [
@@ -55,10 +37,10 @@ def test_nvfp4_is_modelopts(load_golden, device, name):
         ("rceil", "torchao_rceil"),
     ],
 )
-def test_mxfp4_rules(load_golden, device, name, rule, producer):
-    data = load_golden(f"quantize/{name}", device)
+def test_mxfp4_rules(load_golden, device, vector, rule, producer):
+    data = load_golden(f"quantize/{vector}", device)
     codes, scale = fp4.quantize(data["input"], "mxfp4", rule=rule)
-    if (name, rule) == ("scale_boundaries_fp32", "rceil"):
+    if (vector, rule) == ("scale_boundaries_fp32", "rceil"):
         # torchao goes through a float32 log2 and misses some boundaries. This producer is exact,
         # but rounds ties away from zero, so only its scales compare.
         assert_equal(scale, data["mxfp4.triton_kernels.scales"])
@@ -68,10 +50,10 @@ def test_mxfp4_rules(load_golden, device, name, rule, producer):
     assert_equal(fp4.dequantize(*expected), data[f"mxfp4.{producer}.dequant"].float())
 
 
-@each_vector
+@each_golden_vector
 @pytest.mark.parametrize("producer", ["nvfp4.torchao", "nvfp4.torchao_single_level"])
-def test_dequantize_nvfp4(load_golden, device, name, producer):
-    data = load_golden(f"quantize/{name}", device)
+def test_dequantize_nvfp4(load_golden, device, vector, producer):
+    data = load_golden(f"quantize/{vector}", device)
     tensors = (data.get(f"{producer}.{key}") for key in ("packed", "scales", "global_scale"))
     assert_equal(fp4.dequantize(*tensors), data[f"{producer}.dequant"])
 

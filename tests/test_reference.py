@@ -2,54 +2,26 @@
 
 import dataclasses
 import math
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from vocabulary import assert_equal, each_golden_vector
 
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case, Operands
 
-GOLDEN = Path(__file__).resolve().parents[2] / "shared" / "golden"
-VECTORS = [
-    "gaussian_bf16",
-    "gaussian_fp16",
-    "gaussian_fp32",
-    "heavy_tailed_bf16",
-    "huge_bf16",
-    "near_ties_fp32",
-    "order_sensitive_bf16",
-    "real_weights_bf16",
-    "scale_boundaries_fp32",
-    "ties_bf16",
-    "tiny_fp32",
-    "wide_range_bf16",
-    "zero_blocks_bf16",
-]
 
-
-def golden(name):
-    if not GOLDEN.is_dir():
-        pytest.skip(f"the golden data is not at {GOLDEN}")
-    return load_file(GOLDEN / f"{name}.safetensors")
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-
-
-def test_tables_and_encoders_match_ml_dtypes():
-    data = golden("quantize/codec")
+def test_tables_and_encoders_match_ml_dtypes(load_golden):
+    data = load_golden("quantize/codec")
     for name, table in ("e2m1", reference.E2M1), ("e4m3", reference.E4M3), ("e8m0", reference.E8M0):
         assert_equal(torch.tensor(table), data[f"{name}.decode"])
     for name, encode in ("e2m1", reference.encode_e2m1), ("e4m3", reference.encode_e4m3):
         assert_equal(encode(data[f"{name}.encode.input"]), data[f"{name}.encode.code"])
 
 
-@pytest.mark.parametrize("vector", VECTORS)
-def test_nvfp4_matches_modelopt(vector):
-    data = golden(f"quantize/{vector}")
+@each_golden_vector
+def test_nvfp4_matches_modelopt(load_golden, vector):
+    data = load_golden(f"quantize/{vector}")
     x = data["input"]
     global_scale = reference.nvfp4_global_scale(x)
     assert_equal(global_scale.reshape(1), data["nvfp4.modelopt.global_scale"])
@@ -62,13 +34,13 @@ def test_nvfp4_matches_modelopt(vector):
     torch.testing.assert_close(values, data["nvfp4.modelopt.dequant"].double(), rtol=2**-23, atol=0)
 
 
-@pytest.mark.parametrize("vector", VECTORS)
+@each_golden_vector
 @pytest.mark.parametrize(
     ("rule", "producer"),
     [("even", "aiter"), ("floor", "torchao_floor"), ("rceil", "torchao_rceil")],
 )
-def test_mxfp4_matches_its_producer(vector, rule, producer):
-    data = golden(f"quantize/{vector}")
+def test_mxfp4_matches_its_producer(load_golden, vector, rule, producer):
+    data = load_golden(f"quantize/{vector}")
     codes, scale = reference.quantize(data["input"], "mxfp4", rule=rule)
     if (vector, rule) == ("scale_boundaries_fp32", "rceil"):
         # torchao's float32 log2 misses some boundaries; triton_kernels has the exact rule.
@@ -93,22 +65,22 @@ def test_a_block_that_is_not_finite_gets_the_nan_scale_and_zero_codes(format, po
 
 @pytest.mark.parametrize("shape", ["1x1", "5x3", "96x90", "128x4", "130x10", "257x17"])
 @pytest.mark.parametrize(("layout", "key"), [("blocked", "blocked"), ("aiter", "aiter_shuffled")])
-def test_scale_layouts(shape, layout, key):
-    data = golden("layout/scales")
+def test_scale_layouts(load_golden, shape, layout, key):
+    data = load_golden("layout/scales")
     expected = data[f"{shape}.{key}"].flatten()
     actual = reference.swizzle_scales(data[f"{shape}.row_major"], layout, padding=0xFF)
     assert_equal(actual.flatten(), expected.masked_fill(expected == 0, 0xFF))
 
 
 @pytest.mark.parametrize("shape", ["16x32", "48x96", "64x256", "2x32x64"])
-def test_aiter_weight_layout(shape):
-    data = golden("layout/weights")
+def test_aiter_weight_layout(load_golden, shape):
+    data = load_golden("layout/weights")
     actual = reference.swizzle_codes(data[f"{shape}.row_major"], "aiter")
     assert_equal(actual, data[f"{shape}.aiter_shuffled"])
 
 
-def test_expected_value_of_the_gemv_contest():
-    data = golden("contest/nvfp4_gemv_m256_k256_l2")
+def test_expected_value_of_the_gemv_contest(load_golden):
+    data = load_golden("contest/nvfp4_gemv_m256_k256_l2")
     case = Case("nvfp4", 1, 256, 256, 2, x="packed", op="gemv", out_dtype=torch.float16)
     x, x_scale = data["b"][:, 0], data["sfb"][:, 0]
     operands = Operands(case, x, data["a"], data["sfa"], x_scale, None, None, None)
@@ -116,8 +88,8 @@ def test_expected_value_of_the_gemv_contest():
     operands.assert_close(data["c"].squeeze(-1))
 
 
-def test_expected_value_of_the_mm_contest():
-    data = golden("contest/mxfp4_mm_m5_n64_k192")
+def test_expected_value_of_the_mm_contest(load_golden):
+    data = load_golden("contest/mxfp4_mm_m5_n64_k192")
     case = Case("mxfp4", 5, 64, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
     operands = Operands(case, data["A"], data["B_q"], data["B_scale"], None, None, None, None)
     torch.testing.assert_close(operands.expected, data["C_float64"])

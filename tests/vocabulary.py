@@ -30,6 +30,24 @@ SCALE_DTYPE = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 each_format = pytest.mark.parametrize("format", FORMATS)
 each_layout = pytest.mark.parametrize(("format", "layout"), FORMATS_AND_LAYOUTS)
 each_route = pytest.mark.parametrize("m", ROUTE_MS)
+each_golden_vector = pytest.mark.parametrize(
+    "vector",
+    [
+        "gaussian_bf16",
+        "gaussian_fp16",
+        "gaussian_fp32",
+        "heavy_tailed_bf16",
+        "huge_bf16",
+        "near_ties_fp32",
+        "order_sensitive_bf16",
+        "real_weights_bf16",
+        "scale_boundaries_fp32",
+        "ties_bf16",
+        "tiny_fp32",
+        "wide_range_bf16",
+        "zero_blocks_bf16",
+    ],
+)
 
 
 def each_of(kinds):
