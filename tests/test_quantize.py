@@ -148,3 +148,10 @@ def test_quantized_refuses_what_the_op_refuses():
         torch_fp4.quantize(torch.arange(32), "nvfp4")
     with pytest.raises(ValueError, match="format must be 'nvfp4' or 'mxfp4', got 'fp4'"):
         torch_fp4.quantize(torch.ones(32), "fp4")
+
+
+def test_quantized_refuses_other_types():
+    with pytest.raises(ValueError, match="x must be a tensor, got ndarray"):
+        torch_fp4.quantize(torch.ones(32).numpy(), "nvfp4")
+    with pytest.raises(ValueError, match="format must be 'nvfp4' or 'mxfp4', got 'None'"):
+        torch_fp4.quantize(torch.ones(32), None)

@@ -49,7 +49,10 @@ def quantize(x: Tensor, format: str, *, rule: str | None = None) -> Quantized:
     "rceil" for MXFP4. "search", for both, tries several scales for each block and keeps the one
     with the least squared error; its global scale leaves room for that. The result is detached.
     """
+    if not isinstance(x, Tensor):
+        raise ValueError(f"x must be a tensor, got {type(x).__name__}")
     _checks.check_float("x", x.dtype)
+    _checks.parse_format(format)
     x = x.detach()
     global_scale = _nvfp4_global_scale(x, rule) if format == NVFP4.name else None
     codes, scale = torch.ops.fp4.quantize(x, format, global_scale, rule=rule)
