@@ -1,7 +1,22 @@
 """Matrix products with NVFP4 and MXFP4 weights. Importing this registers `torch.ops.fp4`."""
 
-from torch_fp4 import _autocast, _autograd, contest, layouts, meta, ops  # noqa: F401
+from torch_fp4 import _autocast, _autograd, contest, layouts, meta, nn, ops  # noqa: F401
+from torch_fp4._checkpoints.gguf_file import load_gguf
+from torch_fp4._models.conversion import quantize_model
+from torch_fp4._models.fusion import fuse_projections
+from torch_fp4._pretrained import from_pretrained, save_pretrained
 from torch_fp4._quantized import Quantized, quantize
 
-__all__ = ["Quantized", "contest", "layouts", "quantize"]
+__all__ = [
+    "Quantized",
+    "contest",
+    "from_pretrained",
+    "fuse_projections",
+    "layouts",
+    "load_gguf",
+    "nn",
+    "quantize",
+    "quantize_model",
+    "save_pretrained",
+]
 __version__ = "0.1.0"

@@ -4,10 +4,16 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from torch_fp4._cli import bench, check, info
+from torch_fp4._cli import bench, check, generate, info, quantize
 from torch_fp4._cli.arguments import UsageError
 
-_COMMANDS = {"info": info, "check": check, "bench": bench}
+_COMMANDS = {
+    "info": info,
+    "check": check,
+    "bench": bench,
+    "quantize": quantize,
+    "generate": generate,
+}
 _EXIT_USAGE = 2
 _EXIT_INTERRUPTED = 130
 

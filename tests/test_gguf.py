@@ -1,0 +1,83 @@
+"""`load_gguf`, against the gguf package's own decoder."""
+
+import pytest
+import torch
+from conftest import GOLDEN
+from vocabulary import assert_equal, each_format
+
+from torch_fp4 import load_gguf
+
+gguf = pytest.importorskip("gguf")
+
+RECORD_BYTES = {"nvfp4": 36, "mxfp4": 17}
+
+
+def records(format, *rows):
+    """Two records a row, with random codes and valid scales."""
+    raw = torch.randint(256, (*rows, 2, RECORD_BYTES[format]), dtype=torch.uint8)
+    raw[..., : 4 if format == "nvfp4" else 1].random_(100, 127)
+    return raw.flatten(-2)
+
+
+def write(path, format, **tensors):
+    writer = gguf.GGUFWriter(path, "llama")
+    for name, tensor in tensors.items():
+        type = gguf.GGMLQuantizationType[format.upper()] if tensor.dtype == torch.uint8 else None
+        writer.add_tensor(f"blk.0.up.{name}", tensor.numpy(), raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def decoded(raw, format):
+    type = gguf.GGMLQuantizationType[format.upper()]
+    return torch.from_numpy(gguf.quants.dequantize(raw.numpy(), type))
+
+
+def test_golden_file(load_golden):
+    expected, loaded = load_golden("gguf/expected", "cpu"), load_gguf(GOLDEN / "gguf/tensors.gguf")
+    up = loaded.pop("blk.0.ffn_up.weight")
+    assert_equal(up.codes, expected["source.blk.0.ffn_up.packed"])
+    assert_equal(up.scale, expected["source.blk.0.ffn_up.scales"])
+    assert_equal(up.global_scale, expected["source.blk.0.ffn_up.global_scale"][0])
+    assert sorted(loaded) == ["blk.0.attn_q.weight", "blk.0.ffn_down_exps.weight"]
+    for name, weight in loaded.items():
+        assert_equal(weight.dequantize(), expected[f"dequant.{name}"])
+
+
+@each_format
+def test_values(format, tmp_path):
+    raw = records(format, 5)
+    loaded = load_gguf(write(tmp_path / "a.gguf", format, weight=raw, bias=torch.ones(5)))
+    assert list(loaded) == ["blk.0.up.weight"]
+    assert_equal(loaded["blk.0.up.weight"].dequantize(), decoded(raw, format))
+
+
+def test_a_global_scale_for_each_expert(tmp_path):
+    raw, scale = records("nvfp4", 3, 3), torch.tensor([1.0, 2.0, 4.0])
+    (weight,) = load_gguf(write(tmp_path / "a.gguf", "nvfp4", weight=raw, scale=scale)).values()
+    assert_equal(weight.dequantize(), decoded(raw, "nvfp4") * scale[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({"weight": records("nvfp4", 2).fill_(0x7F)}, r"up\.weight in .*a\.gguf has a NaN"),
+        ({"weight": records("nvfp4", 2), "scale": torch.zeros(1)}, r"up\.scale .* positive"),
+        ({"weight": records("nvfp4", 2), "scale": torch.ones(2)}, r"up\.scale .* one value"),
+        ({"weight": torch.ones(2, 64)}, r"no NVFP4 or MXFP4 tensor; its types are \['F32'\]"),
+    ],
+)
+def test_bad_tensors(tensors, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load_gguf(write(tmp_path / "a.gguf", "nvfp4", **tensors))
+
+
+@pytest.mark.parametrize("kept", [0, 3, 30, 100, -40])
+def test_cut_off_file(kept, tmp_path):
+    path = write(tmp_path / "a.gguf", "mxfp4", weight=records("mxfp4", 8))
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"a\.gguf is cut off"):
+        load_gguf(path)

@@ -1,0 +1,124 @@
+"""`python -m torch_fp4 quantize` and `generate`."""
+
+import codecs
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_models import SIZES, assert_same_logits, files_in, llama, packed_names, transformers
+
+from torch_fp4 import from_pretrained, quantize_model
+from torch_fp4._cli import main
+
+WORDS = ["unknown", "start", "end", "é", *(f"w{n}" for n in range(4, SIZES["vocab_size"]))]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    import tokenizers
+
+    folder, vocabulary = tmp_path_factory.mktemp("float"), {w: n for n, w in enumerate(WORDS)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="unknown"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "start {{ messages[0].content }} w9"
+    transformers.TokenizersBackend(tokenizer_object=words, chat_template=template).save_pretrained(
+        folder
+    )
+    torch.manual_seed(0)
+    llama(eos_token_id=None).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def cli(source, tmp_path, monkeypatch, capsys):
+    """Runs a command beside a float model called `float`; gives its status, stdout and stderr."""
+    shutil.copytree(source, tmp_path / "float")
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        try:
+            status = main([*line.split(), *more])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def continuation(model, prompt, count):
+    tokens = torch.tensor([[WORDS.index(word) for word in prompt.split()]], device=model.device)
+    return [WORDS[token] for token in model.generate(tokens, max_new_tokens=count)[0, -count:]]
+
+
+def test_quantize(cli):
+    before = files_in(Path("float"))
+    status, out, err = cli("quantize float out --format mxfp4 --rule floor --skip o_proj")
+    assert status == 0
+    assert "12 layers in mxfp4, by the floor rule" in out
+    assert "0.3 MB before, 0.1 MB after" in out
+    assert "Quantising: 100%" in err
+    assert files_in(Path("float")) == before
+    assert Path("out/tokenizer.json").read_bytes() == before["tokenizer.json"]
+    original = transformers.AutoModelForCausalLM.from_pretrained("float")
+    expected = quantize_model(original, "mxfp4", rule="floor", skip="o_proj")
+    assert_same_logits(from_pretrained("out"), expected)
+
+
+def test_generate(cli, device):
+    for path in Path("float").glob("*.j*"):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert cli("quantize float out")[0] == 0
+    model = from_pretrained("out", device=device)
+    assert len(packed_names(model)) == 14
+
+    status, out, err = cli(f"generate out --max-new-tokens 6 --device {device}", "w5 é")
+    assert (status, out.split()) == (0, continuation(model, "start w5 é w9", 6))
+    assert re.search(r", nvfp4\n4 tokens in and 6 out.* \d+\.\d tokens/s\n$", err)
+    _, out, _ = cli(f"generate out w5 --raw --max-new-tokens 6 --device {device}")
+    assert out.split() == continuation(model, "w5", 6)
+
+
+def test_generate_with_a_float_model_up_to_its_context(cli):
+    status, out, err = cli("generate float --raw", "w5 " * 63)
+    assert (status, len(out.split())) == (0, 1)
+    assert "not quantised\n63 tokens in and 1 out" in err
+
+
+def test_the_prompt_is_not_a_template(cli):
+    _, _, err = cli("generate float --max-new-tokens 1", "{{ 'w5' }}")
+    assert "5 tokens in" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["quantize", "./absent", "out"], "there is no folder './absent'"),
+        (["quantize", "float", "float/.", "--overwrite"], "must not be the model's own folder"),
+        (["quantize", "float", "."], "is not empty"),
+        (["quantize", "float", "float/config.json"], "is a file"),
+        (["quantize", "float", "out", "--rule", "even"], "--rule must be 'max' or 'search'"),
+        (["quantize", "float", "out", "--skip", "nothing"], "'nothing' matches none"),
+        (["quantize", "float", "out", "--skip", "layers"], "no layer that can be quantised"),
+        (["generate", "float", ""], "PROMPT must not be empty"),
+        (["generate", "float", "caf\udce9"], "PROMPT must be UTF-8, but character 4 is not"),
+        (["generate", "float", "w5 " * 62], "has 64 tokens, and the model's context holds 64"),
+        (["generate", "float", "w5", "--max-new-tokens", "0"], "positive whole number"),
+    ],
+)
+def test_refusals_change_nothing(cli, tmp_path, arguments, words):
+    before = files_in(tmp_path)
+    status, _, err = cli("", *arguments)
+    assert status == 2
+    assert words in err.splitlines()[-1]
+    assert files_in(tmp_path) == before
+
+
+def test_a_model_with_no_tokenizer_and_a_second_quantisation(cli):
+    for path in [*Path("float").glob("tok*"), *Path("float").glob("chat*")]:
+        path.unlink()
+    status, _, err = cli("quantize float out")
+    assert (status, "float has no tokenizer to copy" in err) == (0, True)
+    assert "out has no tokenizer files" in cli("generate out w5")[2]
+    assert "out is already quantised" in cli("quantize out again")[2]

@@ -1,0 +1,190 @@
+"""`save_pretrained`: what it writes, who can read that, and what an interruption leaves."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny_models
+import torch
+from safetensors.torch import load_file
+from tiny_models import assert_same_logits, files_in, llama, logits, packed_names, transformers
+from vocabulary import assert_equal, each_format
+
+from torch_fp4 import from_pretrained, fuse_projections, quantize_model, save_pretrained
+
+
+def llava():
+    """transformers has other names for its modules than its checkpoints have."""
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config=tiny_models.SIZES | {"model_type": "llama"},
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 32, "patch_size": 16},
+    )
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+MODELS = {
+    "llama": lambda: llama(attention_bias=True, tie_word_embeddings=True),
+    "gpt2": tiny_models.gpt2,
+    "float_experts": tiny_models.qwen3_moe,
+    "llava": llava,
+}
+
+
+def assert_same_state(actual, expected):
+    actual, expected = actual.state_dict(), expected.state_dict()
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        one_ulp = 2**-23 if name.endswith("global_scale") else 0
+        torch.testing.assert_close(actual[name], tensor, rtol=one_ulp, atol=0)
+
+
+@each_format
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_round_trip(format, make, tmp_path):
+    model = quantize_model(make(), format)
+    settings = model.config.to_dict()
+    save_pretrained(model, tmp_path / "new" / "folder")
+    assert model.config.to_dict() == settings
+    loaded = from_pretrained(tmp_path / "new" / "folder")
+    assert_same_state(loaded, model)
+    assert_same_logits(loaded, model)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["folder"]
+    assert len({path.stat().st_mode for path in (tmp_path / "new" / "folder").iterdir()}) == 1
+
+
+@pytest.mark.parametrize("formats", [["nvfp4"], ["mxfp4"], ["nvfp4", "mxfp4"]], ids="+".join)
+@pytest.mark.parametrize("quantize_x", [False, True])
+def test_compressed_tensors_reads_it(formats, quantize_x, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = llama(attention_bias=True).bfloat16()
+    for format, skip in zip(formats, ["mlp", "o_proj"], strict=False):
+        quantize_model(model, format, skip=skip, quantize_x=quantize_x)
+    layers = {name: model.get_submodule(name) for name in packed_names(model)}
+    for layer in layers.values():
+        layer.input_global_scale = torch.tensor(0.004) if layer.format == "nvfp4" else None
+    save_pretrained(model, tmp_path)
+
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    assert not any(report.values())
+    assert logits(theirs).isfinite().all()  # the first call expands the weights
+    x = torch.randn(5, 96).bfloat16()
+    for name, ours in layers.items():
+        actual, expected = (
+            each(x[:, : ours.in_features]) for each in (theirs.get_submodule(name), ours)
+        )
+        # They round weights to bfloat16, and with them a few activations the other way.
+        assert (actual - expected).norm() / expected.norm() < (0.04 if quantize_x else 0.01)
+    if quantize_x:
+        assert_same_state(from_pretrained(tmp_path), model)
+
+
+def test_w4a4_with_no_input_scale_is_saved_as_weight_only(tmp_path, caplog):
+    save_pretrained(quantize_model(llama(), "nvfp4", quantize_x=True), tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert settings["config_groups"]["group_0"]["input_activations"] is None
+    assert "load them with quantize_x=True" in caplog.text
+
+
+@each_format
+def test_a_fused_model_is_saved_unfused(format, tmp_path, device):
+    model = quantize_model(llama(attention_bias=True).to(device), format)
+    save_pretrained(model, tmp_path / "apart")
+    save_pretrained(fuse_projections(model), tmp_path / "fused")
+    assert files_in(tmp_path / "fused") == files_in(tmp_path / "apart")
+
+
+def test_the_models_own_method_writes_shards_that_load(tmp_path):
+    model = quantize_model(llama(), "nvfp4")
+    model.save_pretrained(tmp_path, max_shard_size=10_000)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_same_state(from_pretrained(tmp_path), model)
+
+
+def test_generation_settings_are_kept(tmp_path):
+    model = quantize_model(llama(), "nvfp4")
+    model.generation_config.temperature = 0.6  # transformers will not save it without do_sample
+    save_pretrained(model, tmp_path)
+    assert from_pretrained(tmp_path).generation_config.temperature == 0.6
+
+
+@pytest.fixture
+def occupied(tmp_path):
+    """A folder with a sharded checkpoint and a file of the user's."""
+    quantize_model(llama(), "nvfp4").save_pretrained(tmp_path / "old", max_shard_size=50_000)
+    (tmp_path / "old" / "notes.txt").write_text("mine")
+    return tmp_path / "old"
+
+
+def test_overwriting_must_be_asked_for(occupied):
+    model, before = quantize_model(llama(), "mxfp4"), files_in(occupied)
+    with pytest.raises(FileExistsError, match="is not empty"):
+        save_pretrained(model, occupied)
+    assert files_in(occupied) == before
+    save_pretrained(model, occupied, overwrite=True)
+    assert sorted(files_in(occupied)) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "notes.txt",
+    ]
+    assert_same_state(from_pretrained(occupied), model)
+
+
+@pytest.mark.parametrize("name", ["old", "new"])
+def test_interrupted_while_writing(occupied, name, tmp_path, monkeypatch):
+    def write_half(tensors, path, **_):
+        Path(path).write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    model, before = from_pretrained(occupied), files_in(tmp_path)
+    monkeypatch.setattr("transformers.modeling_utils.safe_save_file", write_half)
+    with pytest.raises(KeyboardInterrupt):
+        save_pretrained(model, tmp_path / name, overwrite=True)
+    assert files_in(tmp_path) == before
+
+
+def test_interrupted_at_every_step_of_replacing(occupied, monkeypatch):
+    model, before, rename = from_pretrained(occupied), files_in(occupied), Path.rename
+    moves = len(before) - 1 + 3  # all but the notes leave, and three files arrive
+    for fatal in range(moves):
+        steps = iter(range(2 * moves + 1))
+
+        def rename_then_fail(source, destination, fatal=fatal, steps=steps):
+            rename(source, destination)
+            if next(steps) == fatal:
+                # Were the process killed here, a config would only ever be with a whole checkpoint.
+                assert (occupied / "config.json").exists() == (fatal == moves - 1)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Path, "rename", rename_then_fail)
+        with pytest.raises(KeyboardInterrupt):
+            save_pretrained(model, occupied, overwrite=True)
+        assert files_in(occupied) == before
+
+
+def test_refusals_write_nothing(tmp_path):
+    with pytest.raises(TypeError, match="must be a transformers model, got Sequential"):
+        save_pretrained(torch.nn.Sequential(), tmp_path)
+    with pytest.raises(ValueError, match="call quantize_model first"):
+        save_pretrained(llama(), tmp_path)
+    model = quantize_model(llama(), "nvfp4")
+    model.model.layers[1].mlp.up_proj.weight_global_scale = torch.linspace(1, 2, 96)
+    with pytest.raises(ValueError, match=r"1\.mlp\.up_proj\.weight_global_scale differs by row"):
+        save_pretrained(model, tmp_path)
+    assert files_in(tmp_path) == {}
+
+
+def test_an_adapter_is_saved_alone(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = quantize_model(llama(), "nvfp4")
+    model.add_adapter(peft.LoraConfig(target_modules=["v_proj"]))
+    with pytest.raises(ValueError, match="must have no adapter"):
+        save_pretrained(model, tmp_path)
+    model.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    name = "model.layers.1.self_attn.v_proj.lora_A"
+    assert_equal(saved[f"base_model.model.{name}.weight"], model.get_submodule(name).default.weight)

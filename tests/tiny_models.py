@@ -1,0 +1,89 @@
+"""Small random transformers models, and ways to edit a checkpoint on disk."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import torch_fp4
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 80,
+    "max_position_embeddings": 64,
+    # With the usual 0.02 the layers would hardly move the logits.
+    "initializer_range": 0.2,
+}
+TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5, 35, 8]])
+
+
+def llama(**settings):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
+    return model.eval()
+
+
+def gpt2():
+    config = transformers.GPT2Config(
+        n_embd=64, n_layer=2, n_head=4, vocab_size=80, bos_token_id=1, eos_token_id=2
+    )
+    config.initializer_range = 0.2
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def qwen3_moe():
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES | experts)).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits
+
+
+def packed_names(model):
+    return [name for name, each in model.named_modules() if isinstance(each, torch_fp4.nn.Linear)]
+
+
+@torch.no_grad()
+def rounded_copy(model, names, format, rule="search"):
+    """A float model in which the named layers hold the values that quantising gives them."""
+    model = copy.deepcopy(model)
+    for layer in map(model.get_submodule, names):
+        weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
+        weight.copy_(torch_fp4.quantize(weight, format, rule=rule).dequantize())
+    return model
+
+
+def assert_same_logits(actual, expected):
+    torch.testing.assert_close(logits(actual).cpu(), logits(expected).cpu(), rtol=1e-3, atol=1e-3)
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+def files_in(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
+        for path in folder.rglob("*")
+    }

@@ -1,0 +1,1 @@
+"""Checkpoint files: finding, reading, checking and writing them. No model is involved."""

@@ -1,0 +1,27 @@
+"""Refuses scales that would turn a model's output into NaN or nonsense."""
+
+from torch import Tensor
+
+from torch_fp4._formats import NVFP4
+
+_E4M3_NAN = 0x7F  # and every byte above it has the sign bit
+_E8M0_NAN = 0xFF
+
+
+def check_block_scales(where: str, scale: Tensor, format: str) -> None:
+    first_bad = _E4M3_NAN if format == NVFP4.name else _E8M0_NAN
+    if scale.numel() and int(scale.max()) >= first_bad:
+        position = (scale >= first_bad).nonzero()[0].tolist()
+        byte = int(scale[tuple(position)])
+        kind = "NaN" if byte in (_E4M3_NAN, _E8M0_NAN) else "negative"
+        raise ValueError(f"{where} has a {kind} block scale: byte {byte:#04x} at {position}")
+
+
+def check_global_scale(where: str, scale: Tensor) -> None:
+    # Conventions differ in whether it multiplies or divides, so both must work.
+    good = (scale > 0) & scale.isfinite() & scale.reciprocal().isfinite()
+    if not good.all():
+        raise ValueError(
+            f"{where} must be positive and finite, as must its reciprocal, "
+            f"got {float(scale[~good].flatten()[0])}"
+        )

@@ -1,0 +1,34 @@
+"""What the commands that take a model share."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from torch_fp4._cli.arguments import UsageError
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model's folder, or its name on the hub")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the code that comes with the model"
+    )
+
+
+@contextlib.contextmanager
+def refusals_as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError, ImportError) as error:
+        raise UsageError(" ".join(str(error).split())) from error
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    """Tied weights count once."""
+    return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))
+
+
+def describe_size(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

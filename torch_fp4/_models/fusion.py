@@ -1,0 +1,148 @@
+"""`fuse_projections`: one product for q/k/v and one for gate/up, with no change to a model's code.
+
+The model still calls each projection. The first computes the whole product, and the others
+collect their columns if they are called with the very same tensor.
+"""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torch_fp4._models.selection import has_hooks
+from torch_fp4._quantized import Quantized
+from torch_fp4.nn._linear import Linear, assemble
+
+_Model = TypeVar("_Model", bound=Module)
+_FUSED_NAMES = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+
+
+class _SharedProduct:
+    """Not a module, so that the fused layer stands once in the model and in its state dict."""
+
+    def __init__(self, layer: Linear, parts: int) -> None:
+        self.layer = layer
+        self.parts = parts
+        self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
+
+
+class FusedPart(Module):
+    """Stands where a projection stood, and gives its columns of the fused product."""
+
+    def __init__(self, product: _SharedProduct, index: int, start: int, original: Linear) -> None:
+        super().__init__()
+        self._product = product
+        self._index = index
+        self._start = start
+        self._has_bias = original.bias is not None
+        self.in_features = original.in_features
+        self.out_features = original.out_features
+
+    @property
+    def fused(self) -> Linear:
+        return self._product.layer
+
+    @property
+    def weight(self) -> Tensor:
+        """For model code that asks a projection for its device."""
+        return self.fused.weight.narrow(0, self._start, self.out_features)
+
+    def unfused(self) -> Linear:
+        """The original layer, as views of the fused one."""
+        fused, bias = self.fused, None
+        if self._has_bias:
+            bias = Parameter(fused.bias.narrow(0, self._start, self.out_features), False)
+        whole = Quantized(fused.weight, fused.weight_scale, fused.weight_global_scale, fused.format)
+        rows = row_range(whole, self._start, self.out_features)
+        return assemble(rows, bias, fused.input_global_scale, fused.quantize_x)
+
+    def forward(self, input: Tensor) -> Tensor:
+        product = self._product
+        if self._index == 0:
+            whole: Tensor = product.layer(input)
+            product.waiting = dict.fromkeys(range(1, product.parts), (input, whole))
+        else:
+            waiting = product.waiting.pop(self._index, None)
+            # Cross-attention, for one, gives k and v another input than q.
+            whole = waiting[1] if waiting and waiting[0] is input else product.layer(input)
+        return whole.narrow(-1, self._start, self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"columns {self._start} to {self._start + self.out_features} of the fused product"
+
+
+def fuse_projections(model: _Model) -> _Model:
+    """Compute q/k/v in one product and gate/up in another, in place, and return the model.
+
+    This is for inference. Packed sibling layers named `q_proj`, `k_proj` and `v_proj` move into a
+    new `qkv_proj`, and `gate_proj` and `up_proj` into `gate_up_proj`. Each row keeps its global
+    scale, so no weight changes. Siblings that differ in format or in how they treat x stay apart.
+    """
+    for fused_name, names in list(sibling_groups(model)):
+        layers = [layer for name in names if type(layer := model.get_submodule(name)) is Linear]
+        if len(layers) < len(names) or not _can_fuse(layers):
+            continue
+        product, start = _SharedProduct(_stack(layers), len(layers)), 0
+        model.set_submodule(fused_name, product.layer)
+        for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
+            model.set_submodule(name, FusedPart(product, index, start, layer).train(layer.training))
+            start += layer.out_features
+    return model
+
+
+def sibling_groups(model: Module) -> Iterator[tuple[str, list[str]]]:
+    """Each group of projections that take the same input: its name when fused, and its members."""
+    for parent_name, parent in model.named_modules():
+        prefix = f"{parent_name}." if parent_name else ""
+        children = dict(parent.named_children())
+        for fused_name, names in _FUSED_NAMES.items():
+            if all(name in children for name in names) and not hasattr(parent, fused_name):
+                yield prefix + fused_name, [prefix + name for name in names]
+
+
+def row_range(weight: Quantized, start: int, count: int, *, copy: bool = False) -> Quantized:
+    def rows(tensor: Tensor) -> Tensor:
+        part = tensor.narrow(0, start, count) if tensor.dim() else tensor
+        return part.clone() if copy else part
+
+    global_scale = None if weight.global_scale is None else rows(weight.global_scale)
+    return Quantized(rows(weight.codes), rows(weight.scale), global_scale, weight.format)
+
+
+def _can_fuse(layers: list[Linear]) -> bool:
+    def treatment_of_x(layer: Linear) -> tuple[object, ...]:
+        scale = layer.input_global_scale
+        used_scale = float(scale) if scale is not None and layer.quantize_x else None
+        return layer.format, layer.in_features, layer.weight.device, layer.quantize_x, used_scale
+
+    return len(set(map(treatment_of_x, layers))) == 1 and not any(map(has_hooks, layers))
+
+
+@torch.no_grad()
+def _stack(layers: list[Linear]) -> Linear:
+    first = layers[0]
+    global_scales = [
+        scale.expand(layer.out_features)
+        for layer in layers
+        if (scale := layer.weight_global_scale) is not None
+    ]
+    weight = Quantized(
+        torch.cat([layer.weight for layer in layers]),
+        torch.cat([layer.weight_scale for layer in layers]),
+        torch.cat(global_scales) if global_scales else None,
+        first.format,
+    )
+    bias = None
+    if present := [layer.bias for layer in layers if layer.bias is not None]:
+        biases: list[Tensor] = [
+            present[0].new_zeros(layer.out_features) if layer.bias is None else layer.bias
+            for layer in layers
+        ]
+        bias = Parameter(torch.cat(biases), requires_grad=False)
+    input_global_scale = first.input_global_scale if first.quantize_x else None
+    return assemble(weight, bias, input_global_scale, first.quantize_x).train(first.training)

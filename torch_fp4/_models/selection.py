@@ -1,0 +1,148 @@
+"""Decides which layers of a model can be quantised, and why the others cannot."""
+
+import dis
+import fnmatch
+import functools
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.nn import Module
+
+from torch_fp4 import _checks
+from torch_fp4._formats import FLOAT_DTYPES, Format
+from torch_fp4.nn._linear import Linear, float_weight, is_conv1d
+
+_HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "score", "qa_outputs"}
+# Deeper in a model these also name the last projection of a block.
+_TOP_LEVEL_HEAD_NAMES = {"head", "output"}
+_ROUTER_NAMES = {"router", "shared_expert_gate"}
+
+
+@dataclass
+class Selection:
+    """Names, not modules, so that each float weight is freed as soon as it is replaced."""
+
+    # A layer's first name, and every name under which the model holds it.
+    chosen: dict[str, list[str]] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+
+
+def is_linear(module: Module) -> bool:
+    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
+
+
+def has_own_forward(layer: Module) -> bool:
+    """Whether a linear layer may compute more than its product. Falcon's only respells it."""
+    plain = is_conv1d(layer) or type(layer).__name__ == "FalconLinear"
+    return not plain and type(layer).forward is not torch.nn.Linear.forward
+
+
+def has_hooks(layer: Module) -> bool:
+    # accelerate hooks a layer by setting `forward` on the instance.
+    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks)
+    return any(hooks) or "forward" in vars(layer)
+
+
+def holds_stacked_experts(name: str, module: Module) -> bool:
+    stacked = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
+    return stacked and "expert" in f"{name} {type(module).__name__}".lower()
+
+
+def select(model: Module, format: Format, skip: Sequence[str]) -> Selection:
+    names_of: dict[Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names_of.setdefault(module, []).append(name)
+    all_names = list(itertools.chain(*names_of.values()))
+    for pattern in skip:
+        if not any(_matches(name, pattern) for name in all_names):
+            raise ValueError(f"skip must name modules of the model, but {pattern!r} matches none")
+    owners = Counter(id(each) for module in names_of for each in module.parameters(recurse=False))
+    heads = _output_embeddings(model)
+
+    def reasons(layer: Module, name: str) -> Iterator[str]:
+        """The first is the one reported, so later ones may assume that the earlier do not hold."""
+        parent_name, _, own_name = name.rpartition(".")
+        parent = model.get_submodule(parent_name)
+        if isinstance(layer, Linear):
+            yield "already packed"
+        if any(_matches(name, pattern) for pattern in skip):
+            yield "named in skip"
+        if _is_router(parent, layer, name):
+            yield "a router"
+        if layer in heads or own_name in _HEAD_NAMES or name in _TOP_LEVEL_HEAD_NAMES:
+            yield "the output head"
+        if "lora_" in name:
+            yield "part of an adapter"
+        if has_own_forward(layer):
+            yield f"{type(layer).__name__} has its own forward"
+        if has_hooks(layer):
+            yield "it has hooks"
+        if owners[id(layer.weight)] > 1:
+            yield "its weight is tied to another module's"
+        parent_type: type = type(parent)
+        if own_name in _children_read_directly(parent_type):
+            yield f"{parent_type.__name__} reads its weight directly"
+        weight = float_weight(layer)
+        if weight.dtype not in FLOAT_DTYPES:
+            yield f"its weight is {_checks.dtype_name(weight.dtype)}"
+        if weight.shape[1] % format.block_size:
+            yield f"in_features is not a multiple of {format.block_size}"
+
+    selection = Selection()
+    for module, names in names_of.items():
+        if is_linear(module):
+            if reason := next((each for name in names for each in reasons(module, name)), None):
+                selection.reasons[names[0]] = reason
+            else:
+                selection.chosen[names[0]] = names
+        elif holds_stacked_experts(names[0], module):
+            selection.reasons[names[0]] = "stacked experts are not supported"
+    return selection
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the pattern matches a run of whole components of the dotted name."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _output_embeddings(model: Module) -> list[Module]:
+    getters = (getattr(type(module), "get_output_embeddings", None) for module in model.modules())
+    return [get(module) for get, module in zip(getters, model.modules(), strict=True) if get]
+
+
+def _is_router(parent: Module, layer: Module, name: str) -> bool:
+    components = name.split(".")
+    if components[-1] != "gate":
+        return not _ROUTER_NAMES.isdisjoint(components)
+    # The gate of a gated MLP has a twin, the up projection.
+    siblings = (child for child in parent.children() if child is not layer and is_linear(child))
+    return all(sibling.weight.shape != layer.weight.shape for sibling in siblings)
+
+
+@functools.cache
+def _children_read_directly(module_type: type) -> frozenset[str]:
+    """Each `child` for which `forward`, or a method it calls, has `child.weight` in its code.
+
+    Such code, as in MultiheadAttention, T5 or Mamba, would take the packed bytes for values.
+    """
+    if module_type is torch.nn.TransformerEncoderLayer:
+        return frozenset()  # only its fast path does, which the caller turns off
+    children, methods = set(), ["forward"]
+    for method_name in methods:
+        method = inspect.unwrap(inspect.getattr_static(module_type, method_name, None))
+        if not inspect.isfunction(method):
+            continue
+        methods += [name for name in method.__code__.co_names if name not in methods]
+        attributes = [
+            instruction.argval if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+            for instruction in dis.get_instructions(method)
+            if instruction.opname != "EXTENDED_ARG"
+        ]
+        for child, attribute, use in zip(attributes, attributes[1:], attributes[2:], strict=False):
+            if child and attribute == "weight" and use != "device":
+                children.add(child)
+    return frozenset(children)

@@ -1,0 +1,97 @@
+"""From config.json to transformers' config and model class, running no foreign code unasked."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from torch_fp4._checkpoints.folder import CONFIG, GENERATION_CONFIG, Folder
+
+# The quantisation is ours to read. The others can name kernels on the hub, or other files.
+_DROPPED_KEYS = (
+    "quantization_config",
+    "attn_implementation",
+    "experts_implementation",
+    "configuration_files",
+    "transformers_weights",
+)
+# An empty model takes time and memory for each layer, before any tensor can contradict the config.
+_MAX_LAYERS = 4096
+_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+
+
+def read_architecture(
+    folder: Folder, settings: dict[str, Any], trust_remote_code: bool
+) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    where = folder.path / CONFIG
+    remote = settings.get("auto_map") if isinstance(settings.get("auto_map"), dict) else None
+    if remote and trust_remote_code:
+        folder.fetch(["*.py"])
+        config_class = _remote_class(folder, remote, "AutoConfig") or AutoConfig
+    elif str(settings.get("model_type")) in CONFIG_MAPPING:
+        config_class, remote = AutoConfig, None
+    elif remote:
+        raise ValueError(
+            f"{where} needs the model's own code, which runs only with trust_remote_code"
+        )
+    else:
+        raise ValueError(
+            f"{where} has model_type {settings.get('model_type')!r}, "
+            f"which transformers {transformers.__version__} does not know"
+        )
+
+    # transformers mends old configs only on its way from a file, which it wants in plain UTF-8.
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, CONFIG).write_text(json.dumps(_cleaned(settings, where)))
+        try:
+            config = config_class.from_pretrained(scratch, trust_remote_code=False)
+        except Exception as error:  # each field's validator has its own kind
+            raise ValueError(f"{where} is not a valid config: {error}") from error
+    model_class = remote and _remote_class(folder, remote, "AutoModelForCausalLM", "AutoModel")
+    return model_class or _library_class(config, where), config
+
+
+def read_generation_config(folder: Folder) -> GenerationConfig | None:
+    if not folder.has(GENERATION_CONFIG):
+        return None
+    settings = folder.read_json(GENERATION_CONFIG)
+    try:
+        return GenerationConfig.from_dict(settings)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{folder.path / GENERATION_CONFIG} is not valid: {error}") from error
+
+
+def _cleaned(settings: dict[str, Any], where: Path) -> dict[str, Any]:
+    for key in _LAYER_COUNTS:
+        if isinstance(count := settings.get(key), int) and count > _MAX_LAYERS:
+            raise ValueError(f"{where} has {key} = {count}, over the limit of {_MAX_LAYERS}")
+    return {
+        key: _cleaned(value, where) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not key.lstrip("_").startswith(_DROPPED_KEYS)
+    }
+
+
+def _remote_class(folder: Folder, auto_map: dict[str, Any], *keys: str) -> Any:
+    reference = next((auto_map[key] for key in keys if key in auto_map), None)
+    return reference and get_class_from_dynamic_module(reference, folder.path)
+
+
+def _library_class(config: PreTrainedConfig, where: Path) -> type[PreTrainedModel]:
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
+        if is_model and found.config_class is type(config):  # type: ignore[union-attr]
+            return found  # type: ignore[return-value]
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]  # type: ignore[return-value]
+    raise ValueError(
+        f"{where} must name a model class of transformers in architectures, "
+        f"got {config.architectures}"
+    )

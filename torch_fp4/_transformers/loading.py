@@ -1,0 +1,175 @@
+"""Builds a transformers model around a checkpoint's tensors, with no float copy of packed ones."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from torch_fp4 import _checks
+from torch_fp4._checkpoints.conventions import read_declaration
+from torch_fp4._checkpoints.folder import CONFIG, Folder
+from torch_fp4._checkpoints.layers import Contents, PackedLayer, sort_tensors
+from torch_fp4._checkpoints.shards import open_shards
+from torch_fp4._models.selection import has_own_forward, is_linear
+from torch_fp4._transformers.architecture import read_architecture, read_generation_config
+from torch_fp4._transformers.quantizer import Request, attach_quantizer
+from torch_fp4._transformers.renaming import Renaming
+from torch_fp4.nn._linear import Linear, float_weight
+
+
+def is_quantized(folder: Folder) -> bool:
+    return read_declaration(folder, folder.read_json(CONFIG)) is not None
+
+
+def open_quantized(folder_or_hub_id: str | os.PathLike[str], revision: str | None) -> Folder:
+    folder = Folder.open(folder_or_hub_id, revision)
+    if not is_quantized(folder):
+        raise ValueError(
+            f"{folder.name} is not an FP4 checkpoint, as its {CONFIG} has no quantization_config; "
+            "load it with transformers, then call quantize_model"
+        )
+    return folder
+
+
+def load_model(
+    folder: Folder,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int = "cpu",
+    quantize_x: bool = False,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """Loads an FP4 checkpoint or a float one."""
+    if dtype is not None:
+        _checks.check_float("dtype", dtype)
+    device = _usable(device)
+    settings = folder.read_json(CONFIG)
+    declaration = read_declaration(folder, settings)
+    model_class, config = read_architecture(folder, settings, trust_remote_code)
+    generation_config = read_generation_config(folder)
+
+    # Tensors that are only passing through, to a GPU or to be quantised, need no memory here.
+    stored = open_shards(folder, mapped=declaration is None or device.type != "cpu")
+    contents = sort_tensors(stored, declaration.convention if declaration else None)
+    if declaration:
+        declaration.check_supported()
+        if not contents.packed:
+            raise ValueError(f"{declaration.where} declares FP4, but no layer is stored packed")
+
+    state: dict[str, Tensor] = {name: each.read() for name, each in contents.plain.items()}
+    for name, layer in contents.packed.items():
+        state |= {f"{name}.{key}": tensor for key, tensor in layer.read().items()}
+
+    def swap_layers(model: PreTrainedModel) -> None:
+        renaming = Renaming(model)
+        _check_plain_tensors(model, contents, renaming)
+        for name, layer in contents.packed.items():
+            _swap_layer(model, renaming.to_model(f"{name}.weight"), layer, quantize_x)
+
+    outcome: Any = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=dtype or config.dtype or _stored_dtype(state[name] for name in contents.plain),
+        quantization_config=Request(swap_layers),
+        generation_config=generation_config,
+        use_kernels=False,
+        output_loading_info=True,
+    )
+    model, report = outcome
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise ValueError(f"{folder.name} lacks {missing[0]}{others} of a {model_class.__name__}")
+    model.name_or_path = model.config.name_or_path = folder.name
+    attach_quantizer(model)
+    loaded: PreTrainedModel = model.to(device)
+    return loaded
+
+
+def _usable(device: torch.device | str | int) -> torch.device:
+    """A wrong device is better found before the files are read than after."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"device must be one that torch can use, got {device!r}: {error}"
+        ) from None
+
+
+def _stored_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    floats = (tensor for tensor in tensors if tensor.is_floating_point())
+    return max(floats, key=torch.numel, default=torch.empty(0)).dtype
+
+
+def _module_of(model: Module, tensor_name: str) -> Module | None:
+    try:
+        return model.get_submodule(tensor_name.rpartition(".")[0])
+    except AttributeError:
+        return None
+
+
+def _check_plain_tensors(model: PreTrainedModel, contents: Contents, renaming: Renaming) -> None:
+    expected = model.state_dict()
+    for stored in contents.plain.values():
+        if (name := renaming.to_model(stored.name)) is None:
+            continue
+        if name in expected and expected[name].shape != stored.shape:
+            raise ValueError(
+                f"{stored} has shape {list(stored.shape)}, "
+                f"where {CONFIG} implies {list(expected[name].shape)}"
+            )
+        # Whole modules that the model lacks, such as a draft head, transformers reports and drops.
+        if name not in expected and (owner := _module_of(model, name)) and is_linear(owner):
+            raise ValueError(f"{stored} has no place in the layer that {CONFIG} describes")
+
+
+def _swap_layer(
+    model: PreTrainedModel, weight_name: str | None, packed: PackedLayer, quantize_x: bool
+) -> None:
+    model_name = type(model).__name__
+    if weight_name is None:
+        raise ValueError(f"{packed.codes} is packed, but {model_name} must rearrange that weight")
+    original = _module_of(model, weight_name)
+    if original is None:
+        spare = model._keys_to_ignore_on_load_unexpected or ()
+        if any(re.search(pattern, weight_name) for pattern in spare):
+            return
+        raise ValueError(f"{packed.codes} has no place in the {model_name} that {CONFIG} describes")
+    if not is_linear(original) or has_own_forward(original):
+        raise ValueError(
+            f"{packed.codes} is packed, but belongs to a {type(original).__name__}; "
+            "only plain linear layers can stay packed"
+        )
+    if weight_name in model.all_tied_weights_keys:
+        raise ValueError(
+            f"{packed.codes} is packed, but {CONFIG} ties it to another weight; "
+            "set tie_word_embeddings to false there"
+        )
+    weight = float_weight(original)
+    if weight.shape != packed.shape:
+        raise ValueError(
+            f"{packed.codes} holds a weight of shape {list(packed.shape)}, "
+            f"where {CONFIG} implies {list(weight.shape)}"
+        )
+
+    out_features, in_features = packed.shape
+    layer = Linear(
+        in_features,
+        out_features,
+        bias=original.bias is not None,
+        format=packed.format.name,
+        quantize_x=quantize_x,
+        device="meta",
+        dtype=weight.dtype,
+    )
+    if "input_global_scale" in packed.global_scales:
+        layer.input_global_scale = torch.empty((), dtype=torch.float32, device="meta")
+    # Otherwise transformers would draw random floats for a `torch.nn.Linear`.
+    layer._is_hf_initialized = True  # type: ignore[assignment]
+    model.set_submodule(weight_name.removesuffix(".weight"), layer)

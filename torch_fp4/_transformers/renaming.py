@@ -1,0 +1,27 @@
+"""A checkpoint's names and a model's differ for many families; transformers keeps the table."""
+
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+
+class Renaming:
+    def __init__(self, model: PreTrainedModel) -> None:
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        self._state = model.state_dict()
+
+    def to_model(self, name: str) -> str | None:
+        """None for a tensor that transformers splits, stacks or reorders as it loads it."""
+        renamed, converted = rename_source_key(
+            name, self._renamings, self._converters, self._prefix, self._state
+        )
+        if renamed not in self._state and name in self._state:
+            return name
+        return None if converted else renamed
+
+    def is_converted_on_saving(self, name: str) -> bool:
+        reverse = [converter.reverse_transform() for converter in self._converters]
+        return rename_source_key(name, [], reverse)[1] is not None  # type: ignore[arg-type]

@@ -1,0 +1,5 @@
+"""Layers whose weights stay packed."""
+
+from torch_fp4.nn._linear import Linear
+
+__all__ = ["Linear"]
