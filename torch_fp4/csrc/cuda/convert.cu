@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // `out` is [slices, parts, m, k].
-template <Format kFormat>
+template <Format kFormat, Source kSource>
 __global__ void __launch_bounds__(kThreads)
     widen_kernel(const __grid_constant__ Product p, Cells cells, int parts, uint4* out) {
   cells.visit([&](int64_t slice, int64_t token, int64_t cell) {
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
     for (int part = 0; part < parts; ++part) {
       Pair pairs[kPiece / 2];
-      load_activations<kFormat>(p, slice, token, first_k, part, pairs);
+      load_activations<kFormat, kSource>(p, slice, token, first_k, part, pairs);
       uint4* piece = out + ((((slice * parts + part) * p.m + token) * p.k + first_k) >> 3);
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
@@ -127,13 +127,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Body>
 void with_types(Format format, Dtype dtype, Body body) {
   with_format(format, [&](auto constant) {
-    if (dtype == Dtype::bfloat16) {
-      body(constant, std::integral_constant<Dtype, Dtype::bfloat16>());
-    } else if (dtype == Dtype::float16) {
-      body(constant, std::integral_constant<Dtype, Dtype::float16>());
-    } else {
-      body(constant, std::integral_constant<Dtype, Dtype::float32>());
-    }
+    with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32>(dtype, [&](auto type) { body(constant, type); });
   });
 }
 
@@ -169,7 +163,9 @@ Product widen_x(const Product& p, Scratch& scratch, const Queue& queue) {
   wide.x.data = static_cast<const uint8_t*>(data);
   const Cells cells = {p.slices, p.m, ceil_div(p.k, kPiece)};
   with_format(p.format, [&](auto format) {
-    launch<widen_kernel<format()>>(queue, cells.grid(), p, cells, parts, static_cast<uint4*>(data));
+    with_source(p, [&](auto source) {
+    launch<widen_kernel<decltype(format)::value, source()>>(queue, cells.grid(), p, cells, parts, static_cast<uint4*>(data));
+    });
   });
   return wide;
 }

@@ -12,7 +12,7 @@
 namespace fp4::cuda {
 namespace {
 
-template <Format kFormat, int kRowTiles, int kTokenTiles>
+template <Format kFormat, Source kSource, int kRowTiles, int kTokenTiles>
 __global__ void __launch_bounds__(mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}) * kWarpSize)
     mma_kernel(const __grid_constant__ Product p, int parts, int64_t row_tiles, int64_t token_tiles, Knobs kn) {
   extern __shared__ float4 partial_sums[];  // [warp][row tile][token tile][lane]
@@ -50,11 +50,11 @@ __global__ void __launch_bounds__(mma_max_warps({16 * kRowTiles, 8 * kTokenTiles
       for (int i = 0; i < 2 * kRowTiles; ++i) w[i / 2][i % 2] = load_packed_piece(rows[i], at);
       if (kn.v[1]) prefetch(k + kn.v[1] * k_step);
 #pragma unroll 1
-      for (int part = 0; part < parts; ++part) {
+      for (int part = 0; part < (kSource == Source::wide ? parts : 1); ++part) {
         Pair x[kTokenTiles][kPiece / 2];
 #pragma unroll
         for (int j = 0; j < kTokenTiles; ++j)
-          load_activations<kFormat>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k, part, x[j]);
+          load_activations<kFormat, kSource>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k, part, x[j]);
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i)
           multiply_piece<kFormat>(w[i], x, sums[i]);
@@ -89,9 +89,11 @@ void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
                      sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
   with_format(p.format, [&](auto format) {
     with_tile<kMmaTiles>(plan.tile, [&](auto index) {
-      constexpr Tile kTile = kMmaTiles[index()];
-      launch<mma_kernel<decltype(format)::value, kTile.rows / 16, kTile.tokens / 8>>(
+     with_source(p, [&](auto source) {
+      constexpr Tile kTile = kMmaTiles[decltype(index)::value];
+      launch<mma_kernel<decltype(format)::value, source(), kTile.rows / 16, kTile.tokens / 8>>(
           queue, grid, p, bfloat16_parts(p), ceil_div(p.n, kTile.rows), ceil_div(p.m, kTile.tokens), knobs());
+     });
     });
   });
 }

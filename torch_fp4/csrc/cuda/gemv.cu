@@ -99,14 +99,11 @@ struct Split {
   int longer_blocks;  // the first so many take one pair more
 };
 
-template <Format kFormat, ScaleLayout kLayout, int kParts, bool kQuantize>
-__global__ void __maxnreg__(kParts == 1 ? REGS : 128)
+template <Format kFormat, ScaleLayout kLayout, Source kSource>
+__global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
     gemv_kernel(const __grid_constant__ Product p, Split split, Knobs kn) {
   extern __shared__ float partial_sums[];  // [warps along k][rows of the block]
-  // Leaves out the conversions that would cost this kernel its registers.
-  __builtin_assume(p.quantize_x == kQuantize);
-  __builtin_assume(p.x.dtype != Dtype::float32);
-  __builtin_assume(kQuantize || (p.x.dtype == Dtype::float16) == (kParts == 2));
+  constexpr int kParts = kSource == Source::wide ? 2 : 1;
   const int slice = blockIdx.y, block = blockIdx.x;
   const int first_pair = block * split.pairs_per_block + min(block, split.longer_blocks);
   const int pairs = split.pairs_per_block + (block < split.longer_blocks);
@@ -123,16 +120,18 @@ __global__ void __maxnreg__(kParts == 1 ? REGS : 128)
   for (int i = 0; i < kPairsInFlight; ++i) w.load_pair(min(begin + i * step, end - 1), rows[i]);
   Pair x[kParts][kPiece / 2];
 #pragma unroll
-  for (int part = 0; part < kParts; ++part) load_activations<kFormat>(p, slice, 0, first_k, part, x[part]);
+  for (int part = 0; part < kParts; ++part) load_activations<kFormat, kSource>(p, slice, 0, first_k, part, x[part]);
 
   const int trigger = end - kn.v[2] * step;
   const int ahead = kn.v[1] ? kn.v[1] * step : pairs;
   float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
-  for (int round = begin; round < end; round += kPairsInFlight * step) {
+  // Every warp has a pair. Behind a test for that, the first loads would be made to wait for x.
+  int round = begin;
+  do {
 #pragma unroll
     for (int i = 0; i < kPairsInFlight; ++i) {
       const int pair = round + i * step;
-      if (pair >= end) break;
+      if (i > 0 && pair >= end) break;
       if (pair >= trigger) let_next_kernel_start();
       if (pair + ahead < end) w.prefetch_pair(pair + ahead);
       float sums[kParts][4] = {};
@@ -142,7 +141,7 @@ __global__ void __maxnreg__(kParts == 1 ? REGS : 128)
       if ((threadIdx.x & ~4) == 0) *own_sum = sum;
       own_sum += 2 * step;
     }
-  }
+  } while ((round += kPairsInFlight * step) < end);
 
   const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
   const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
@@ -167,13 +166,9 @@ void launch_for_layout(const Product& p, const Plan& plan, const Queue& queue) {
   const Split split = {pairs / blocks, pairs % blocks};
   const Grid grid = {dim3(blocks, p.slices), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
-  if (p.quantize_x) {
-    launch<gemv_kernel<kFormat, kLayout, 1, true>>(queue, grid, p, split, knobs());
-  } else if (bfloat16_parts(p) == 1) {
-    launch<gemv_kernel<kFormat, kLayout, 1, false>>(queue, grid, p, split, knobs());
-  } else {
-    launch<gemv_kernel<kFormat, kLayout, 2, false>>(queue, grid, p, split, knobs());
-  }
+  with_source(p, [&](auto source) {
+    launch<gemv_kernel<kFormat, kLayout, source()>>(queue, grid, p, split, knobs());
+  });
 }
 
 }  // namespace

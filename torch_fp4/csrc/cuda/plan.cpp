@@ -33,13 +33,14 @@ void visit_gemv_plans(const Product& p, const Card& card, Visit visit) {
   const int64_t chunks = ceil_div(p.k, kGemvWarpK), pairs = gemv_row_pairs(p);
   const int k_split = chunks;
   if (chunks * bfloat16_parts(p) > kGemvMaxWarps || p.slices > 65535) return;
-  for (int per_sm : {1, 2}) for (int warps : {16, 12, 8}) {
-    const int groups = std::max(warps / k_split, 1);
-    if (warps < 16 && groups == std::max((warps + 4) / k_split, 1)) continue;
+  for (int per_sm : {1, 2, 3, 4}) { int last = 0; for (int warps : {32, 24, 16, 12, 8, 4}) {
+    const int groups = std::clamp<int64_t>(warps / bfloat16_parts(p) / k_split, 1, pairs);
+    if (groups == last || (per_sm > 1 && groups * k_split * per_sm > 32) || warps * per_sm < 8) continue;
+    last = groups;
     int64_t blocks = std::max<int64_t>(card.sm_count * per_sm / p.slices, 1);
-    blocks = std::min(std::max(blocks, ceil_div(pairs * k_split, 4096)), pairs);
-    visit(Plan{Kernel::gemv, {2 * groups, 1}, k_split, blocks * p.slices, false, float(per_sm) / warps});
-  }
+    blocks = std::min(std::max(blocks, ceil_div(pairs * k_split, 4096)), pairs / groups);
+    visit(Plan{Kernel::gemv, {2 * groups, 1}, k_split, blocks * p.slices, false, float(per_sm + abs(warps - 16))});
+  }}
 }
 
 template <class Visit>

@@ -2,6 +2,7 @@
 // float16 is the sum of two parts and float32 of three, and a kernel multiplies each part in turn.
 #pragma once
 
+#include "cuda/common/launch.cuh"
 #include "cuda/common/pieces.cuh"
 
 namespace fp4::cuda {
@@ -44,30 +45,54 @@ FP4_DEVICE void to_word_order(const PackedPiece& x, Pair (&pairs)[kPiece / 2]) {
   }
 }
 
+// The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
+enum class Source {
+  bfloat16,
+  narrow,     // packed or FP8
+  quantized,  // any float type, quantised on the way
+  wide,       // float16 or float32, in parts
+};
+
+constexpr Source source_of(const Product& p) {
+  return p.quantize_x                         ? Source::quantized
+         : p.x.dtype == Dtype::bfloat16       ? Source::bfloat16
+         : bits_per_element(p.x.dtype) <= 8 ? Source::narrow
+                                              : Source::wide;
+}
+
 // One part of the piece of a token that starts at `first_k`, without the global scale and in
 // decode_word's order.
-template <Format kFormat>
+template <Format kFormat, Source kSource>
 FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token, int64_t first_k,
                                  int part, Pair (&pairs)[kPiece / 2]) {
   const uint8_t* row = p.x.data + slice * p.x.slice_stride + token * p.x.row_stride;
-  if (p.x.dtype == Dtype::e2m1 || p.quantize_x) {
+  if constexpr (kSource == Source::bfloat16) {
+    to_word_order(FloatPiece<Dtype::bfloat16>(row, first_k, p.k), 0, pairs);
+  } else if constexpr (kSource == Source::quantized) {
+    const float global_scale = p.x.global_scale.at(slice, token);
     PackedPiece piece;
-    if (p.quantize_x) {
-      const float global_scale = p.x.global_scale.at(slice, token);
-      with_float_piece(p.x.dtype, row, first_k, p.k, [&](const auto& x) {
-        piece = quantize_piece<kFormat>(x, default_rule(kFormat), global_scale);
-      });
-    } else {
-      piece = load_packed_piece(PackedRow(p.x, slice, token),
-                                PieceOffsets<kFormat>(p.x, first_k, p.k));
-    }
+    with_float_piece(p.x.dtype, row, first_k, p.k, [&](const auto& x) {
+      piece = quantize_piece<kFormat>(x, default_rule(kFormat), global_scale);
+    });
     to_word_order<kFormat>(piece, pairs);
-  } else if (p.x.dtype == Dtype::e4m3) {
-    to_word_order(FloatPiece<Dtype::e4m3>(row, first_k, p.k), 0, pairs);
+  } else if constexpr (kSource == Source::narrow) {
+    if (p.x.dtype == Dtype::e2m1) {
+      const PieceOffsets<kFormat> at(p.x, first_k, p.k);
+      to_word_order<kFormat>(load_packed_piece(PackedRow(p.x, slice, token), at), pairs);
+    } else {
+      to_word_order(FloatPiece<Dtype::e4m3>(row, first_k, p.k), 0, pairs);
+    }
+  } else if (p.x.dtype == Dtype::float16) {
+    to_word_order(FloatPiece<Dtype::float16>(row, first_k, p.k), part, pairs);
   } else {
-    with_float_piece(p.x.dtype, row, first_k, p.k,
-                     [&](const auto& x) { to_word_order(x, part, pairs); });
+    to_word_order(FloatPiece<Dtype::float32>(row, first_k, p.k), part, pairs);
   }
+}
+
+// Calls `body` with the product's source as a compile-time constant.
+template <class Body>
+void with_source(const Product& p, Body body) {
+  with_constant<Source::bfloat16, Source::narrow, Source::quantized, Source::wide>(source_of(p), body);
 }
 
 }  // namespace fp4::cuda

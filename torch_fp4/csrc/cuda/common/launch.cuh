@@ -68,14 +68,18 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch a kernel");
 }
 
-// Calls `body` with the format as a compile-time constant.
+// Calls `body` with `value`, which is one of those listed, as a compile-time constant.
+template <auto kFirst, auto... kOthers, class Body>
+void with_constant(decltype(kFirst) value, Body body) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (value != kFirst) return with_constant<kOthers...>(value, body);
+  }
+  body(std::integral_constant<decltype(kFirst), kFirst>());
+}
+
 template <class Body>
 void with_format(Format format, Body body) {
-  if (format == Format::nvfp4) {
-    body(std::integral_constant<Format, Format::nvfp4>());
-  } else {
-    body(std::integral_constant<Format, Format::mxfp4>());
-  }
+  with_constant<Format::nvfp4, Format::mxfp4>(format, body);
 }
 
 // Calls `body` with the entry of `kTiles` that equals `tile`, as a compile-time constant.

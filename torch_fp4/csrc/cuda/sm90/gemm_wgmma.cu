@@ -108,7 +108,7 @@ class Bfloat16Math {
         for (int j = 0; j < kBatch; ++j) {
           const int step = first + j;
           const uint32_t offset = step / 4 * S::kTokenBoxSize + step % 4 * 32;
-          wgmma<Tokens::bfloat16>(sums, a[j], describe_tokens(stage) + offset / 16, true);
+          wgmma<Tokens::bfloat16>(sums, a[j], describe_tokens(stage, offset), true);
         }
         commit_wgmmas();
         wait_for_wgmmas<1>();

@@ -154,7 +154,7 @@ class Fp8Math {
           begin_wgmmas();
 #pragma unroll
           for (int j = 0; j < kBatch; ++j)
-            wgmma<kType>(short_sums, a[j], describe_tokens(stage) + 2 * (step + j), step + j > 0 || i > first);
+            wgmma<kType>(short_sums, a[j], describe_tokens(stage, 32 * (step + j)), step + j > 0 || i > first);
           commit_wgmmas();
           wait_for_wgmmas<1>();
           if (step == 0 && i > first) ring.release(1);

@@ -68,7 +68,7 @@ class Ring {
   // known only while the next stage's run.
   FP4_DEVICE uint32_t acquire() {
     wait_for_phase(full(slot_), parity_);
-    return advance();
+    return warp_uniform(advance());
   }
   FP4_DEVICE void release(int stages_ago) const {
     const int slot = slot_ - 1 - stages_ago;
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocksPerSm)
   ring.init_barriers();
   __syncthreads();
 
-  if (threadIdx.x >= S::kGroups * kGroupThreads) {
+  if (warp_uniform(threadIdx.x / kGroupThreads) == S::kGroups) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kProducerRegisters));
     if (threadIdx.x == S::kGroups * kGroupThreads) produce<S>(w, x, s, ring, kn);
   } else {

@@ -23,10 +23,10 @@ FP4_DEVICE void pin(float (&sums)[kCount][4]) {
     asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3]));
 }
 
-// Describes rows of 128 bytes in TMA's 128-byte swizzle, from 32 bytes of k at `address` on.
-FP4_DEVICE uint64_t describe_tokens(uint32_t address) {
+// Describes rows of 128 bytes in TMA's 128-byte swizzle, 32 bytes of k from `stage + offset` on.
+FP4_DEVICE uint64_t describe_tokens(uint32_t stage, uint32_t offset) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t(8 * 128 >> 4) << 32;
-  return kSwizzle128 | kEightRowStride | (address & 0x3FFFF) >> 4;
+  return kSwizzle128 | kEightRowStride | ((stage & 0x3FFFF) / 16 + offset / 16);
 }
 
 // The B operand's type. Weights are bfloat16 beside bfloat16, and E5M2 beside either FP8 type.
