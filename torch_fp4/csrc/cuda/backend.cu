@@ -113,6 +113,8 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
 #ifdef FP4_WITH_SM90
     case Kernel::wgmma:
       return launch_wgmma(p, plan, scratch, queue);
+    case Kernel::wgmma_direct:
+      return launch_wgmma_direct(p, plan, queue);
     case Kernel::wgmma_fp8:
       return launch_wgmma_fp8(p, plan, scratch, queue);
 #endif

@@ -18,18 +18,18 @@ bool is_aligned(const void* data, int64_t strides, int alignment) {
   return (reinterpret_cast<uintptr_t>(data) | strides) % alignment == 0;
 }
 
-// True if the weight's rows can be read 16 bytes at a time.
+// True if a piece of the weight is one 16-byte load, and its scales one more.
 bool has_plain_weight(const Product& p) {
-  return p.w.layout == CodeLayout::row && p.k > 0 &&
+  const auto& scales = p.w.scales;
+  return p.w.layout == CodeLayout::row && p.k > 0 && p.k % 32 == 0 &&
          is_aligned(p.w.data, p.w.slice_stride | p.w.row_stride, 16) &&
-         std::max({p.slices * p.n, p.slices * p.m, p.k, p.w.row_stride, p.w.scales.row_stride}) < kLargest;
+         is_aligned(scales.data, scales.slice_stride | scales.row_stride, 32 / block_size(p.format)) &&
+         std::max({p.slices * p.n, p.slices * p.m, p.k, p.w.row_stride, scales.row_stride}) < kLargest;
 }
 
 template <class Visit>
 void visit_gemv_plans(const Product& p, const Card& card, Visit visit) {
-  const auto& scales = p.w.scales;
-  if (p.m != 1 || p.x.dtype == Dtype::float32 || !has_plain_weight(p) || p.k % 32) return;
-  if (p.format == Format::nvfp4 && !is_aligned(scales.data, scales.slice_stride | scales.row_stride, 2)) return;
+  if (p.m != 1 || p.x.dtype == Dtype::float32 || !has_plain_weight(p)) return;
   const int64_t chunks = ceil_div(p.k, kGemvWarpK), pairs = gemv_row_pairs(p);
   const int k_split = chunks;
   if (chunks * bfloat16_parts(p) > kGemvMaxWarps || p.slices > 65535) return;
@@ -59,21 +59,27 @@ void visit_mma_plans(const Product& p, const Card&, Visit visit) {
 template <class Visit>
 void visit_wgmma_plans(const Product& p, const Card& card, Visit visit) {
   if (card.capability != 90 || !has_plain_weight(p) || p.w.row_stride < p.k / 2) return;
-  const auto visit_tile = [&](Kernel kernel, Tile tile, bool x_pass) {
-    const int64_t tiles = p.slices * ceil_div(p.n, tile.rows) * ceil_div(p.m, tile.tokens);
-    const int slots = card.sm_count * wgmma_blocks_per_sm(kernel, tile);
-    if (tiles >= kLargest) return;
-    visit(Plan{kernel, tile, 1, std::min<int64_t>(tiles, slots), x_pass, 50});
-    for (int split = 2; split <= kWgmmaMaxSplit && tiles * split <= slots && split * kWgmmaStageK <= p.k; ++split)
+  const auto visit_tile = [&](Kernel kernel, Tile tile) {
+    const int parts = wgmma_parts(p);
+    const bool x_pass = kernel != Kernel::wgmma_direct;
+    const int64_t columns = p.slices * ceil_div(wgmma_token_rows(p), tile.tokens);
+    const int64_t tiles = columns * ceil_div(p.n, tile.rows);
+    if (tiles >= kLargest || tile.tokens % (8 * parts)) return;
+    const bool persistent = wgmma_teams(kernel, tile) * parts == 1;
+    visit(Plan{kernel, tile, 1, persistent ? std::min<int64_t>(tiles, card.sm_count) : tiles, x_pass, 50});
+    if (persistent && tile.tokens >= 64)
+      visit(Plan{kernel, tile, 1, 2 * std::min<int64_t>(columns * ceil_div(p.n, 2 * tile.rows), card.sm_count / 2), x_pass, 50, true});
+    for (int split = 2; split <= kWgmmaMaxSplit && tiles * split <= (split == 2 ? 132 : split == 3 ? 117 : split == 4 || split == 8 ? 120 : split == 5 ? 110 : 102) && split * kWgmmaStageK <= p.k; ++split)
       visit(Plan{kernel, tile, split, tiles * split, x_pass, 50});
   };
-  const bool direct = p.x.dtype == Dtype::bfloat16 && !p.quantize_x && (p.m == 1 || p.x.row_stride >= 2 * p.k);
-  for (const Tile& tile : kWgmmaTiles) visit_tile(Kernel::wgmma, tile, !direct);
+  for (const Tile& tile : kWgmmaTiles) visit_tile(Kernel::wgmma, tile);
+  if (p.x.dtype == Dtype::bfloat16 && !p.quantize_x && (p.m == 1 || p.x.row_stride >= 2 * p.k))
+    for (const Tile& tile : kWgmmaDirectTiles) visit_tile(Kernel::wgmma_direct, tile);
   if (p.format == Format::mxfp4 && (p.quantize_x || bits_per_element(p.x.dtype) <= 8))
-    for (const Tile& tile : kWgmmaFp8Tiles) visit_tile(Kernel::wgmma_fp8, tile, true);
+    for (const Tile& tile : kWgmmaFp8Tiles) visit_tile(Kernel::wgmma_fp8, tile);
 }
 
-constexpr const char* kKernelNames[] = {"gemv", "mma", "wgmma", "wgmma_fp8"};
+constexpr const char* kKernelNames[] = {"gemv", "mma", "wgmma", "wgmma_direct", "wgmma_fp8"};
 
 std::string name_of(Kernel kernel, Tile tile) {
   return std::string(kKernelNames[int(kernel)]) + " rows=" + std::to_string(tile.rows) +
@@ -89,7 +95,7 @@ Words split(const std::string& text) {
 
 bool is_setting(const std::string& word) {
   const size_t digits = word.find('=') + 1;
-  return split("rows= tokens= k_split= blocks= x_pass=").contains(word.substr(0, digits)) &&
+  return split("rows= tokens= k_split= blocks= x_pass= share_x=").contains(word.substr(0, digits)) &&
          digits < word.size() && word.find_first_not_of("0123456789", digits) == word.npos;
 }
 
@@ -127,7 +133,7 @@ Plan choose_plan(const Product& p, const Card& card) {
 
 std::string describe(const Plan& plan) {
   return name_of(plan.kernel, plan.tile) + " k_split=" + std::to_string(plan.k_split) +
-         " blocks=" + std::to_string(plan.blocks) + " x_pass=" + std::to_string(plan.x_pass);
+         " blocks=" + std::to_string(plan.blocks) + " x_pass=" + std::to_string(plan.x_pass) + " share_x=" + std::to_string(plan.share_x);
 }
 
 std::vector<std::string> list_kernels(int capability) {
@@ -135,6 +141,7 @@ std::vector<std::string> list_kernels(int capability) {
   for (Tile tile : kMmaTiles) names.push_back(name_of(Kernel::mma, tile));
   if (capability != 90) return names;
   for (Tile tile : kWgmmaTiles) names.push_back(name_of(Kernel::wgmma, tile));
+  for (Tile tile : kWgmmaDirectTiles) names.push_back(name_of(Kernel::wgmma_direct, tile));
   for (Tile tile : kWgmmaFp8Tiles) names.push_back(name_of(Kernel::wgmma_fp8, tile));
   return names;
 }

@@ -1,6 +1,7 @@
 // Which kernel serves a product, and with which tiles. Host code that needs no GPU.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,7 @@ struct Card {
   int sm_count;
 };
 
-enum class Kernel : uint8_t { gemv, mma, wgmma, wgmma_fp8 };
+enum class Kernel : uint8_t { gemv, mma, wgmma, wgmma_direct, wgmma_fp8 };
 
 // The weight rows and tokens that a block works on at a time.
 struct Tile {
@@ -31,6 +32,7 @@ struct Plan {
   int64_t blocks;
   bool x_pass;  // x is converted by a pass of its own, not inside the product's launch
   float estimate_us;
+  bool share_x = false;  // pairs of blocks copy each token once for both
 };
 
 // Every plan that can serve the product on this card.
@@ -76,12 +78,20 @@ constexpr int kWgmmaStageK = 128;
 constexpr int kWgmmaMaxSplit = 8;
 inline constexpr Tile kWgmmaTiles[] = {
     {64, 16},  {64, 32},   {64, 64},   {64, 128},  {128, 16}, {128, 32},  {128, 64},  {128, 128},
-    {128, 256}, {192, 128}, {192, 192}, {256, 16}, {256, 64}};
-inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 64}, {128, 128}, {128, 160}, {128, 176}, {192, 96}};
+    {128, 256}, {192, 64}, {192, 128}, {256, 16}, {256, 32}, {256, 64}, {256, 128}};
+inline constexpr Tile kWgmmaDirectTiles[] = {{64, 128}, {128, 128}, {128, 192}, {128, 256}};
+inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 160}, {128, 176}, {192, 96}};
 
-// Small tiles leave room for a second block, of this kernel or the next.
-constexpr int wgmma_blocks_per_sm(Kernel kernel, Tile tile) {
-  return kernel == Kernel::wgmma && tile.rows <= 128 && tile.tokens <= 64 ? 2 : 1;
+// Short tiles get several teams of warpgroups, to keep the schedulers busy.
+constexpr int wgmma_teams(Kernel kernel, Tile tile) {
+  if (kernel != Kernel::wgmma) return 1;
+  return std::max((tile.tokens <= 64 ? 256 : 128) / tile.rows, 1);
+}
+
+// The wgmma kernel takes the parts of x as tokens of their own, in groups of eight.
+constexpr int wgmma_parts(const Product& p) { return bfloat16_parts(p) == 3 ? 4 : bfloat16_parts(p); }
+constexpr int64_t wgmma_token_rows(const Product& p) {
+  return wgmma_parts(p) == 1 ? p.m : round_up(p.m, 8) * wgmma_parts(p);
 }
 
 }  // namespace fp4::cuda

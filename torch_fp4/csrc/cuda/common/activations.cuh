@@ -10,7 +10,8 @@ namespace fp4::cuda {
 // Element i of `x` with its first `part` parts taken off, cut to bfloat16 in the upper half.
 template <Dtype kDtype>
 FP4_DEVICE uint32_t bfloat16_part(const FloatPiece<kDtype>& x, int i, int part) {
-  constexpr int kParts = kDtype == Dtype::float32 ? 3 : kDtype == Dtype::float16 ? 2 : 1;
+  // A fourth part, all zeros, serves kernels that want a power of two.
+  constexpr int kParts = kDtype == Dtype::float32 ? 4 : kDtype == Dtype::float16 ? 2 : 1;
   float rest = x[i];
 #pragma unroll
   for (int taken = 1; taken < kParts; ++taken) {
@@ -45,6 +46,23 @@ FP4_DEVICE void to_word_order(const PackedPiece& x, Pair (&pairs)[kPiece / 2]) {
   }
 }
 
+// The values of `quantize_piece` for MXFP4 with no global scale, at a quarter of the cost. All is
+// exact in bfloat16: adding 64 times a magnitude's binade rounds it to one bit of mantissa.
+FP4_DEVICE void round_to_mxfp4(FloatPiece<Dtype::bfloat16>& x) {
+  constexpr Format kFormat = Format::mxfp4;
+  const uint32_t byte = choose_scale<kFormat>(default_rule(kFormat), x.largest_bits(0, kPiece), 1.0f);
+  const Pair scale = byte * 0x00800080;  // the NaN byte gives Inf, and Inf - Inf follows
+  const Pair limit = multiply_pairs(scale, power_of_two_pair(2) | 0x00400040);
+#pragma unroll
+  for (Pair& pair : x.words) {
+    const Pair magnitude = as_pair(__hmin2(__habs2(as_bfloat162(pair)), as_bfloat162(limit)));
+    const Pair binade = as_pair(__hmax2(as_bfloat162(magnitude & 0x7F807F80), as_bfloat162(scale)));
+    const Pair raised = multiply_add_pairs(binade, power_of_two_pair(6), magnitude);
+    const Pair rounded = multiply_add_pairs(binade, power_of_two_pair(6) | 0x80008000, raised);
+    pair = select_bits(0x80008000, pair, rounded);
+  }
+}
+
 // The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
 enum class Source {
   bfloat16,
@@ -69,6 +87,11 @@ FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token,
   if constexpr (kSource == Source::bfloat16) {
     to_word_order(FloatPiece<Dtype::bfloat16>(row, first_k, p.k), 0, pairs);
   } else if constexpr (kSource == Source::quantized) {
+    if (kFormat == Format::mxfp4 && p.x.dtype == Dtype::bfloat16 && !p.x.global_scale.data) {
+      FloatPiece<Dtype::bfloat16> x(row, first_k, p.k);
+      round_to_mxfp4(x);
+      return to_word_order(x, 0, pairs);
+    }
     const float global_scale = p.x.global_scale.at(slice, token);
     PackedPiece piece;
     with_float_piece(p.x.dtype, row, first_k, p.k, [&](const auto& x) {
@@ -87,6 +110,20 @@ FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token,
   } else {
     to_word_order(FloatPiece<Dtype::float32>(row, first_k, p.k), part, pairs);
   }
+}
+
+// Each lane of a quad brings words; word i of all four becomes the i-th 16 bytes from `to` on.
+template <int kBlockThreads, int kWords>
+FP4_DEVICE void store_interleaved(const uint32_t (&words)[kWords], uint8_t* to) {
+  __shared__ uint4 chunks[kBlockThreads / 4][kWords + 1];  // padded against bank conflicts
+  const int quad = threadIdx.x / 4, member = threadIdx.x % 4;
+  const uint32_t quad_lanes = 15u << 4 * quad % kWarpSize;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) (&chunks[quad][i].x)[member] = words[i];
+  __syncwarp(quad_lanes);
+#pragma unroll
+  for (int i = 0; i < kWords; i += 4) reinterpret_cast<uint4*>(to)[i + member] = chunks[quad][i + member];
+  __syncwarp(quad_lanes);
 }
 
 // Calls `body` with the product's source as a compile-time constant.

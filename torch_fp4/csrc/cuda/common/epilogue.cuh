@@ -36,17 +36,17 @@ FP4_DEVICE uint32_t round_two(float first, float second) {
 
 // What one weight row adds to the epilogue. Kernels load it early, to hide the latency.
 struct RowTerms {
-  float scale, bias;
+  float scale, correction, bias;
 
   // `correction` is the power of two that the decoder left out. Rows past the end are harmless.
-  FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row, float correction) {
+  FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row, float correction) : correction(correction) {
     row = min(row, p.n - 1);
-    scale = p.w.global_scale.at(slice, row) * correction;
+    scale = p.w.global_scale.at(slice, row);
     bias = p.bias.data ? load_float(p.bias.data, p.bias.dtype, p.bias.index(slice, 0, row)) : 0.0f;
   }
 
   FP4_DEVICE float finish(float sum, float token_scale) const {
-    return fmaf(sum * scale, token_scale, bias);
+    return fmaf(sum * (scale * correction), token_scale, bias);
   }
 };
 

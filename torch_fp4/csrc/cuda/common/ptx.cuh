@@ -46,6 +46,16 @@ FP4_DEVICE T load(const void* address) {
   return *static_cast<const T*>(address);
 }
 
+// One or two bytes, with no branch.
+template <int kBytes>
+FP4_DEVICE uint32_t load_or_zero(bool condition, const void* address) {
+  uint32_t value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(address), "r"(int(condition)), "n"(8 * kBytes));
+  return value;
+}
+
 // Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.
 FP4_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

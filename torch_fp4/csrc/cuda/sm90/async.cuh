@@ -15,8 +15,11 @@ FP4_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-FP4_DEVICE void arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+// The barrier may be in any block of the cluster.
+FP4_DEVICE void arrive_if(bool condition, uint32_t barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0;\n"
+               "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier), "r"(int(condition))
+               : "memory");
 }
 
 FP4_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
@@ -47,14 +50,21 @@ FP4_DEVICE void store_shared(uint32_t address, const float (&v)[4]) {
                : "memory");
 }
 
-// Reads the same address in another block of the cluster.
+FP4_DEVICE uint32_t rank_in_cluster() { return __clusterRelativeBlockRank(); }
+FP4_DEVICE uint32_t cluster_index() { return __clusterIdx().x; }
+FP4_DEVICE uint32_t cluster_count() { return __clusterGridDimInClusters().x; }
+
+// The same place in another block of the cluster.
+FP4_DEVICE uint32_t address_in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 FP4_DEVICE float4 load_from_block(uint32_t address, int rank) {
   float4 v;
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-      : "r"(address), "r"(rank));
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(address_in_block(address, rank)));
   return v;
 }
 
@@ -85,6 +95,15 @@ struct BoxSource {
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
         "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
         "l"(&map), "r"(byte), "r"(row), "r"(min(slice, last_slice)), "r"(barrier)
+        : "memory");
+  }
+
+  // To the same place and barrier in both blocks of a cluster.
+  FP4_DEVICE void copy_to_pair(uint32_t to, uint32_t barrier, int slice, int row, int byte) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(byte), "r"(row), "r"(min(slice, last_slice)), "r"(barrier), "h"(uint16_t(3))
         : "memory");
   }
 };

@@ -1,0 +1,53 @@
+// Weights decoded to bfloat16 in registers, times bfloat16 tokens that TMA copies as they are.
+// For many tokens, where the tensor cores are the limit and a pass over x would cost more than
+// the slower decoder does: x keeps its order, so a lane must pick byte t from every word.
+#include "cuda/kernels.cuh"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace fp4::cuda {
+namespace sm90 {
+namespace {
+
+template <Format kFormat, class S>
+class MemoryOrderDecoder {
+ public:
+  FP4_DEVICE explicit MemoryOrderDecoder(const uint32_t (&bytes)[2]) : own_scales_(bytes) {}
+
+  template <int kBatch>
+  FP4_DEVICE void operator()(uint32_t stage, int first_step, uint32_t (&a)[kBatch][4]) const {
+#pragma unroll
+    for (int j = 0; j < kBatch; j += 2) {
+      const int piece = (first_step + j) / 2;
+      PieceScales<kFormat> scales = own_scales_;
+#pragma unroll
+      for (Pair& pair : scales.pairs) pair = __shfl_sync(kAllLanes, pair, piece, 4);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const uint4 codes = load_shared(stage + S::own_piece(row, piece));
+        const int byte = threadIdx.x % 4;
+        decode_bytes(codes.x, codes.y, byte, scales.of_word(row, 0), a[j][row], a[j][2 + row]);
+        decode_bytes(codes.z, codes.w, byte, scales.of_word(row, 2), a[j + 1][row], a[j + 1][2 + row]);
+      }
+    }
+  }
+
+ private:
+  PieceScales<kFormat> own_scales_;
+};
+
+}  // namespace
+}  // namespace sm90
+
+void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue) {
+  using namespace sm90;
+  with_format(p.format, [&](auto format) {
+    with_tile<kWgmmaDirectTiles>(plan.tile, [&](auto index) {
+      constexpr Tile kTile = kWgmmaDirectTiles[index()];
+      using S = Shape<Kernel::wgmma_direct, kTile.rows, kTile.tokens>;
+      launch_pipeline<Bfloat16Math<decltype(format)::value, S, MemoryOrderDecoder>>(
+          p, {p.x, p.m, 2 * p.k}, plan, {}, queue);
+    });
+  });
+}
+
+}  // namespace fp4::cuda

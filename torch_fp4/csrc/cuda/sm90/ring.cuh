@@ -1,0 +1,122 @@
+// The shape of a wgmma block, and the ring of stages in its shared memory. A stage is 128 of k:
+// the tile's tokens as the tensor cores read them, then its codes as the checkpoint has them.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/sm90/async.cuh"
+
+namespace fp4::cuda::sm90 {
+
+constexpr int kGroupThreads = 4 * kWarpSize;
+constexpr int kGroupRows = 64;
+constexpr int kCodeBoxBytes = kWgmmaStageK / 2;
+constexpr int kTokenBoxBytes = 128;
+
+template <Kernel kKernel, int kTileRows, int kTileTokens>
+struct Shape {
+  static constexpr int kRows = kTileRows, kTokens = kTileTokens;
+  // A team has a warpgroup for every 64 rows. Teams take turns along k.
+  static constexpr int kTeamThreads = kRows / kGroupRows * kGroupThreads;
+  static constexpr int kTeams = wgmma_teams(kKernel, {kRows, kTokens});
+  static constexpr int kGroups = kTeams * kRows / kGroupRows;
+  static constexpr int kConsumers = kGroups * kGroupThreads;
+  static constexpr int kThreads = kConsumers + kGroupThreads;
+
+  static constexpr int kTokenBoxes = kKernel == Kernel::wgmma_fp8 ? 1 : 2;
+  static constexpr int kTokenBoxSize = kTokens * kTokenBoxBytes;
+  static constexpr int kCodesOffset = kTokenBoxes * kTokenBoxSize;
+  static constexpr int kStageBytes = kCodesOffset + kRows * kCodeBoxBytes;
+  // The scales pass through L1, which gets what shared memory leaves: 60 KB, or 28 at a pinch.
+  static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
+  static constexpr int kStages = std::min(kRoom / kStageBytes, 16) / kTeams * kTeams;
+  static constexpr int kRingBytes = kStages * kStageBytes;
+  static constexpr int kSharedBytes = kRingBytes + 16 * kStages;
+  static_assert(kStages >= 3 && kStages >= 2 * kTeams && kStageBytes % 1024 == 0);
+  static_assert(kTeams * kRows * kTokens * sizeof(float) <= kRingBytes, "sums reuse the ring");
+
+  // The producer's warpgroup hands most of its registers to the consumers.
+  static constexpr int kProducerRegisters = 32;
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      std::min((kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8, 240);
+
+  static FP4_DEVICE int team() { return kTeams == 1 ? 0 : warp_uniform(threadIdx.x / kTeamThreads); }
+
+  // The first of the two neighbouring rows of the tile that a consumer lane decodes.
+  static FP4_DEVICE int own_row() {
+    return threadIdx.x % kTeamThreads / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 * 2;
+  }
+
+  // Where a piece of one of this lane's rows lies within a stage, under the 64-byte swizzle.
+  static FP4_DEVICE uint32_t own_piece(int row, int piece) {
+    return kCodesOffset + (own_row() + row) * kCodeBoxBytes + (piece ^ (own_row() >> 1 & 3)) * 16;
+  }
+};
+
+// A position in the ring, which moves kStep stages at a time.
+template <class S, int kStep>
+class RingCursor {
+ protected:
+  FP4_DEVICE RingCursor(uint32_t base, int slot) : base_(base), slot_(slot) {}
+
+  FP4_DEVICE uint32_t full(int slot) const { return base_ + S::kRingBytes + 16 * slot; }
+  FP4_DEVICE uint32_t empty(int slot) const { return full(slot) + 8; }
+  FP4_DEVICE uint32_t advance() {
+    const uint32_t stage = base_ + slot_ * S::kStageBytes;
+    if ((slot_ += kStep) >= S::kStages) slot_ -= S::kStages, parity_ ^= 1;
+    return stage;
+  }
+
+  uint32_t base_;
+  int slot_;
+  uint32_t parity_ = 0;
+};
+
+template <class S>
+class RingWriter : RingCursor<S, 1> {
+ public:
+  FP4_DEVICE explicit RingWriter(uint32_t base) : RingCursor<S, 1>(base, 0) {}
+
+  // A stage is free once `sharers` blocks, which copy tokens into each other's rings, have read it.
+  FP4_DEVICE void init_barriers(int sharers) const {
+    if (threadIdx.x < S::kStages) {
+      init_barrier(this->full(threadIdx.x), 1);
+      init_barrier(this->empty(threadIdx.x), sharers * S::kTeamThreads / kWarpSize);
+    }
+  }
+
+  // Returns the stage to fill, and the barrier for its copies.
+  FP4_DEVICE uint32_t claim(uint32_t& barrier) {
+    wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
+    arrive_expecting(barrier = this->full(this->slot_), S::kStageBytes);
+    return this->advance();
+  }
+};
+
+template <class S>
+class RingReader : RingCursor<S, S::kTeams> {
+ public:
+  FP4_DEVICE RingReader(uint32_t base, int sharers) : RingCursor<S, S::kTeams>(base, S::team()) {
+    const int lane = threadIdx.x % kWarpSize;
+    releases_ = lane < sharers;
+    first_empty_ = sharers == 1 ? this->empty(0) : address_in_block(this->empty(0), lane % 2);
+  }
+
+  // Returns the next stage, once it is full, and a ticket to release it with.
+  FP4_DEVICE uint32_t acquire(uint32_t& ticket) {
+    wait_for_phase(this->full(this->slot_), this->parity_);
+    ticket = first_empty_ + 16 * this->slot_;
+    return this->advance();
+  }
+
+  FP4_DEVICE void release(uint32_t ticket, bool condition = true) const {
+    arrive_if(releases_ && condition, ticket);
+  }
+
+ private:
+  bool releases_;  // one lane of the warp for each block
+  uint32_t first_empty_;
+};
+
+}  // namespace fp4::cuda::sm90
