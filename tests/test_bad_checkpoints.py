@@ -156,6 +156,7 @@ def test_a_weight_that_cannot_stay_packed(folder, layer, words):
         ({"num_hidden_layers": 1}, "has no place in the LlamaForCausalLM"),
         ({"num_hidden_layers": 10**9}, "over the limit of 4096"),
         ({"hidden_size": "wide"}, "is not a valid config"),
+        ({"hidden_act": "SILU"}, "KeyError('SILU')"),
         ({"model_type": "unheard-of"}, "has model_type 'unheard-of'"),
         ({"quantization_config": None}, "is not an FP4 checkpoint"),
         ({"quantization_config": "nvfp4"}, "as a JSON object"),

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -140,6 +141,14 @@ def test_the_model_outlives_its_files(golden):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert_equal(logits(model), expected)
+
+
+def test_a_loaded_model_can_be_sent_to_another_process(tmp_path):
+    # T5's encoder works on a copy of the config.
+    config = transformers.T5Config(d_model=32, d_kv=8, d_ff=64, num_layers=1, vocab_size=80)
+    save_pretrained(quantize_model(transformers.T5Model(config), "nvfp4"), tmp_path)
+    model = from_pretrained(tmp_path)
+    assert_equal(pickle.loads(pickle.dumps(model)).encoder(TOKENS)[0], model.encoder(TOKENS)[0])
 
 
 def test_a_hub_name_fetches_only_what_is_needed(golden, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
-"""`python -m torch_fp4 quantize` and `generate`."""
+"""`python -m torch_fp4 quantize` and `generate`, and the script that measures quality."""
 
 import codecs
+import math
 import re
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 from tiny_models import SIZES, assert_same_logits, files_in, llama, packed_names, transformers
 
+from benchmarks import model_quality
 from torch_fp4 import from_pretrained, quantize_model
 from torch_fp4._cli import main
 
@@ -23,9 +25,9 @@ def source(tmp_path_factory):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="unknown"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     template = "start {{ messages[0].content }} w9"
-    transformers.TokenizersBackend(tokenizer_object=words, chat_template=template).save_pretrained(
-        folder
-    )
+    transformers.TokenizersBackend(
+        tokenizer_object=words, chat_template=template, pad_token="unknown"
+    ).save_pretrained(folder)
     torch.manual_seed(0)
     llama(eos_token_id=None).save_pretrained(folder)
     return folder
@@ -122,3 +124,19 @@ def test_a_model_with_no_tokenizer_and_a_second_quantisation(cli):
     assert (status, "float has no tokenizer to copy" in err) == (0, True)
     assert "out has no tokenizer files" in cli("generate out w5")[2]
     assert "out is already quantised" in cli("quantize out again")[2]
+
+
+def test_a_broken_tokenizer_is_named(cli):
+    Path("float/tokenizer_config.json").write_text("{,}")
+    assert "tokenizer_config.json is not valid JSON" in cli("quantize float out")[2]
+    assert not Path("out").exists()
+
+
+def test_quality_measure(source, capsys):
+    truth, guess = torch.tensor([[[0.6, 0.4], [0.2, 0.8]], [[0.3, 0.7], [0.2, 0.8]]]).log()
+    divergence = (0.6 * math.log(0.6 / 0.3) + 0.4 * math.log(0.4 / 0.7)) / 2
+    assert model_quality.compare(iter([guess]), [truth]) == pytest.approx((divergence, 0.5))
+
+    model_quality.main(["--model", str(source), "--tokens", "8"])
+    divergences = dict(re.findall(r"(\w.*?) +KL (\S+)", capsys.readouterr().out))
+    assert 0 < float(divergences["nvfp4 search"]) < float(divergences["mxfp4 search quantize_x"])

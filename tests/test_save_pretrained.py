@@ -82,6 +82,24 @@ def test_compressed_tensors_reads_it(formats, quantize_x, tmp_path):
         assert_same_state(from_pretrained(tmp_path), model)
 
 
+def test_weights_that_the_family_stores_stacked(tmp_path):
+    """Its checkpoints have one float weight for q, k and v, which transformers splits."""
+    sizes = {key: tiny_models.SIZES[key] for key in ("hidden_size", "num_attention_heads")}
+    config = transformers.NomicBertConfig(num_hidden_layers=1, vocab_size=80, **sizes)
+    model = quantize_model(transformers.NomicBertModel(config), "mxfp4")
+    save_pretrained(model, tmp_path)
+    assert_same_state(from_pretrained(tmp_path), model)
+
+    def stack(tensors):
+        for key in ("weight_packed", "weight_scale"):
+            parts = [tensors.pop(f"layers.0.self_attn.{each}_proj.{key}") for each in "qkv"]
+            tensors[f"encoder.layers.0.attn.Wqkv.{key}"] = torch.cat(parts)
+
+    tiny_models.edit_tensors(tmp_path, stack)
+    with pytest.raises(ValueError, match=r"Wqkv\.weight_packed .* must rearrange that weight"):
+        from_pretrained(tmp_path)
+
+
 def test_w4a4_with_no_input_scale_is_saved_as_weight_only(tmp_path, caplog):
     save_pretrained(quantize_model(llama(), "nvfp4", quantize_x=True), tmp_path)
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
@@ -171,6 +189,10 @@ def test_refusals_write_nothing(tmp_path):
         save_pretrained(torch.nn.Sequential(), tmp_path)
     with pytest.raises(ValueError, match="call quantize_model first"):
         save_pretrained(llama(), tmp_path)
+    foreign = llama()
+    foreign.hf_quantizer = object()
+    with pytest.raises(ValueError, match="must have no other quantiser"):
+        save_pretrained(quantize_model(foreign, "nvfp4"), tmp_path)
     model = quantize_model(llama(), "nvfp4")
     model.model.layers[1].mlp.up_proj.weight_global_scale = torch.linspace(1, 2, 96)
     with pytest.raises(ValueError, match=r"1\.mlp\.up_proj\.weight_global_scale differs by row"):

@@ -97,15 +97,17 @@ class Folder:
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
         return content
 
-    def copy_tokenizer(self, destination: Path) -> int:
+    def copy_tokenizer(self, destination: Path, *, with_code: bool) -> int:
         """Copies the tokenizer's files as transformers can read them, and returns their number."""
-        self.fetch(_TOKENIZER_FILES)
-        matches = {path for pattern in _TOKENIZER_FILES for path in self.path.glob(pattern)}
+        patterns = [*_TOKENIZER_FILES, *(["tokenization*.py"] if with_code else [])]
+        self.fetch(patterns)
+        matches = {path for pattern in patterns for path in self.path.glob(pattern)}
         names = [str(path.relative_to(self.path)) for path in matches if path.is_file()]
         for name in names:
             content = (self.path / name).read_bytes()
-            if name.endswith(".json") and json.detect_encoding(content) != "utf-8":
-                content = json.dumps(self.read_json(name), ensure_ascii=False, indent=2).encode()
+            if name.endswith(".json"):
+                self.read_json(name)  # refuses a broken one by name
+                content = content.decode(json.detect_encoding(content)).encode()
             (destination / name).parent.mkdir(exist_ok=True)
             (destination / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
         return len(names)

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     # A folder that cannot be written is refused here, before the long work.
     with staged(out, overwrite=arguments.overwrite) as staging:
-        if not source.copy_tokenizer(staging):
+        if not source.copy_tokenizer(staging, with_code=arguments.trust_remote_code):
             print(f"{source.name} has no tokenizer to copy", file=sys.stderr)
         model = loading.load_model(source, trust_remote_code=arguments.trust_remote_code)
         before = models.weight_bytes(model)

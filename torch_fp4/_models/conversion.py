@@ -97,7 +97,8 @@ def _adapt_owners(model: Module) -> None:
             module.activation_relu_or_gelu = 0
         elif isinstance(module, torch.nn.TransformerEncoder):
             module.use_nested_tensor = False
-    if any(base.__module__ == "transformers.modeling_utils" for base in type(model).__mro__):
+    bases = {base.__module__ for base in type(model).__mro__}
+    if "transformers.modeling_utils" in bases and getattr(model, "hf_quantizer", None) is None:
         from torch_fp4._transformers.quantizer import attach_quantizer
 
         attach_quantizer(model)  # type: ignore[arg-type]

@@ -65,22 +65,34 @@ def load_model(
     for name, layer in contents.packed.items():
         state |= {f"{name}.{key}": tensor for key, tensor in layer.read().items()}
 
+    is_built = False
+
     def swap_layers(model: PreTrainedModel) -> None:
+        nonlocal is_built
+        is_built = True
         renaming = Renaming(model)
         _check_plain_tensors(model, contents, renaming)
         for name, layer in contents.packed.items():
             _swap_layer(model, renaming.to_model(f"{name}.weight"), layer, quantize_x)
 
-    outcome: Any = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=dtype or config.dtype or _stored_dtype(state[name] for name in contents.plain),
-        quantization_config=Request(swap_layers),
-        generation_config=generation_config,
-        use_kernels=False,
-        output_loading_info=True,
-    )
+    try:
+        outcome: Any = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=dtype or config.dtype or _stored_dtype(state[name] for name in contents.plain),
+            quantization_config=Request(swap_layers),
+            generation_config=generation_config,
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        if is_built:
+            raise
+        # An unknown activation, for one, is a bare KeyError.
+        raise ValueError(
+            f"no {model_class.__name__} can be built from {folder.path / CONFIG}: {error!r}"
+        ) from error
     model, report = outcome
     # transformers would fill these with random numbers.
     if missing := sorted(report["missing_keys"]):

@@ -65,6 +65,9 @@ def attach_quantizer(model: PreTrainedModel) -> None:
     model.hf_quantizer = quantizer  # type: ignore[assignment]
     # This tells attention code not to take a weight's dtype for that of the activations.
     quantizer.postprocess_model(model)
-    del model.config.quantization_config
+    # Parts of a model may have copied the config, and a request keeps the checkpoint's files open.
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if isinstance(getattr(config, "quantization_config", None), Request):
+            delattr(config, "quantization_config")
     # With this flag transformers refuses `.half()` and `.float()`, which our layers survive.
     vars(model).pop("is_quantized", None)

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from torch_fp4._checkpoints.folder import GENERATION_CONFIG
 from torch_fp4._checkpoints.staging import staged
 from torch_fp4._transformers.export import packed_layers
-from torch_fp4._transformers.quantizer import attach_quantizer
+from torch_fp4._transformers.quantizer import Quantizer, attach_quantizer
 from torch_fp4._transformers.renaming import Renaming
 
 # A shard of a model on a GPU passes through the host's memory whole.
@@ -36,6 +36,8 @@ def _savable(model: Module) -> PreTrainedModel:
             f"model must be a transformers model, got {type(model).__name__}; "
             "for any other, save its state_dict"
         )
+    if not isinstance(quantizer := getattr(model, "hf_quantizer", None), Quantizer | None):
+        raise ValueError(f"model must have no other quantiser, got {type(quantizer).__name__}")
     if not packed_layers(model):
         raise ValueError("model must have packed layers, got none; call quantize_model first")
     if any(parameter.is_meta for parameter in model.parameters()):

@@ -17,12 +17,13 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool) -> PreTrainedTokeniz
     _, config = read_architecture(folder, folder.read_json(CONFIG), trust_remote_code)
     # transformers fails on a byte-order mark, which the copies have lost.
     with tempfile.TemporaryDirectory() as scratch:
-        if not folder.copy_tokenizer(Path(scratch)):
+        if not folder.copy_tokenizer(Path(scratch), with_code=trust_remote_code):
             raise FileNotFoundError(f"{folder.name} has no tokenizer files")
         try:
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
                 scratch, config=config, trust_remote_code=trust_remote_code
             )
+            tokenizer("a")  # some bad settings show only in use
         except Exception as error:  # the tokenizers library raises a bare Exception
             raise ValueError(f"the tokenizer of {folder.name} cannot be loaded: {error}") from error
     return tokenizer
