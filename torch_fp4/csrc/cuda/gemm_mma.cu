@@ -12,15 +12,19 @@
 namespace fp4::cuda {
 namespace {
 
+template <int kRowTiles, int kTokenTiles>
+constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}) * kWarpSize;
+
 template <Format kFormat, Source kSource, int kRowTiles, int kTokenTiles>
-__global__ void __launch_bounds__(mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}) * kWarpSize)
+__global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
     mma_kernel(const __grid_constant__ Product p, int parts, int64_t row_tiles, int64_t token_tiles, Knobs kn) {
   extern __shared__ float4 partial_sums[];  // [warp][row tile][token tile][lane]
   const int quad = threadIdx.x / 4, member = threadIdx.x % 4;
-  const int warp = threadIdx.y, warps = blockDim.y;
+  const uint32_t warp = threadIdx.y, warps = blockDim.y;
   const int k_step = warps * kMmaWarpK, own_k = warp * kMmaWarpK + member * kPiece;
 
-  for (int64_t tile = blockIdx.x; tile < p.slices * row_tiles * token_tiles; tile += gridDim.x) {
+  const int64_t tiles = p.slices * row_tiles * token_tiles;
+  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const int64_t slice = tile / token_tiles / row_tiles;
     const int64_t first_row = (tile / token_tiles - slice * row_tiles) * 16 * kRowTiles + 2 * quad;
     const int64_t first_token = tile % token_tiles * 8 * kTokenTiles;
@@ -41,6 +45,9 @@ __global__ void __launch_bounds__(mma_max_warps({16 * kRowTiles, 8 * kTokenTiles
     if (kn.v[2] == 0) let_next_kernel_start();
     wait_for_previous_kernel();
     if (kn.v[2] == 1) let_next_kernel_start();
+
+    // Each warp finishes a share of one row tile.
+    const FragmentStore store(p, slice, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
 
     float sums[kRowTiles][kTokenTiles][4] = {};
     for (int64_t k = own_k; k - member * kPiece < p.k; k += k_step) {
@@ -69,16 +76,18 @@ __global__ void __launch_bounds__(mma_max_warps({16 * kRowTiles, 8 * kTokenTiles
       partial_sums[(warp * kFragments + f) * kWarpSize + threadIdx.x] = {own[0], own[1], own[2], own[3]};
     }
     __syncthreads();
-    for (int f = warp; f < kFragments; f += warps) {
-      const FragmentStore store(p, slice, first_row + f / kTokenTiles * 16, kSumCorrection<kFormat>);
+#pragma unroll 1
+    for (int j = warp / kRowTiles; j < kTokenTiles; j += warps / kRowTiles) {
+      const int f = warp % kRowTiles * kTokenTiles + j;
       float total[1][4] = {};
+#pragma unroll 4
       for (int other = 0; other < warps; ++other) {
         const float4 v = partial_sums[(other * kFragments + f) * kWarpSize + threadIdx.x];
         total[0][0] += v.x, total[0][1] += v.y, total[0][2] += v.z, total[0][3] += v.w;
       }
-      store(first_token + f % kTokenTiles * 8 + 2 * member, total);
+      store(first_token + 8 * j + 2 * member, total);
     }
-    __syncthreads();
+    if (tile + gridDim.x < tiles) __syncthreads();
   }
 }
 

@@ -145,17 +145,17 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
 
   const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
   const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
-  RowTerms terms(p, slice, row_of(thread), kSumCorrection<kFormat>);
+  RowTerms terms(p, slice, row_of(thread));
   const float token_scale = p.x.global_scale.at(slice, 0);
   __syncthreads();
   for (int i = thread; i < 2 * pairs; i += blockDim.z * blockDim.y * kWarpSize) {
-    if (i != thread) terms = RowTerms(p, slice, row_of(i), kSumCorrection<kFormat>);
+    if (i != thread) terms = RowTerms(p, slice, row_of(i));
     float sum = 0;
 #pragma unroll 8
     for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
     if (row_of(i) < p.n) {
       store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)),
-                  terms.finish(sum, token_scale));
+                  terms.finish(sum, kSumCorrection<kFormat>, token_scale));
     }
   }
 }

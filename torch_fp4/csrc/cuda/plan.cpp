@@ -48,8 +48,8 @@ void visit_mma_plans(const Product& p, const Card&, Visit visit) {
   for (const Tile& tile : kMmaTiles) {
     if (tile.tokens > 8 && tile.tokens >= 2 * p.m) continue;
     const int64_t blocks = p.slices * ceil_div(p.n, tile.rows) * ceil_div(p.m, tile.tokens);
-    for (int warps = 1; warps <= mma_max_warps(tile); warps *= 2) {
-      if (warps > 1 && warps / 2 * kMmaWarpK >= p.k) break;
+    for (int warps = tile.rows / 16; warps <= mma_max_warps(tile); warps *= 2) {
+      if (warps > tile.rows / 16 && warps / 2 * kMmaWarpK >= p.k) break;
       visit(Plan{Kernel::mma, tile, warps, blocks, false, 100.0f / warps});
       if (p.quantize_x && p.k > 0) visit(Plan{Kernel::mma, tile, warps, blocks, true, 200});
     }
@@ -65,7 +65,7 @@ void visit_wgmma_plans(const Product& p, const Card& card, Visit visit) {
     const int64_t columns = p.slices * ceil_div(wgmma_token_rows(p), tile.tokens);
     const int64_t tiles = columns * ceil_div(p.n, tile.rows);
     if (tiles >= kLargest || tile.tokens % (8 * parts)) return;
-    const bool persistent = wgmma_teams(kernel, tile) * parts == 1;
+    const bool persistent = wgmma_teams(kernel, tile) == 1;
     visit(Plan{kernel, tile, 1, persistent ? std::min<int64_t>(tiles, card.sm_count) : tiles, x_pass, 50});
     if (persistent && tile.tokens >= 64)
       visit(Plan{kernel, tile, 1, 2 * std::min<int64_t>(columns * ceil_div(p.n, 2 * tile.rows), card.sm_count / 2), x_pass, 50, true});

@@ -79,12 +79,12 @@ constexpr int kWgmmaMaxSplit = 8;
 inline constexpr Tile kWgmmaTiles[] = {
     {64, 16},  {64, 32},   {64, 64},   {64, 128},  {128, 16}, {128, 32},  {128, 64},  {128, 128},
     {128, 256}, {192, 64}, {192, 128}, {256, 16}, {256, 32}, {256, 64}, {256, 128}};
-inline constexpr Tile kWgmmaDirectTiles[] = {{64, 128}, {128, 128}, {128, 192}, {128, 256}};
-inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 160}, {128, 176}, {192, 96}};
+inline constexpr Tile kWgmmaDirectTiles[] = {{64, 16}, {64, 32}, {64, 64}, {128, 16}, {128, 32}, {128, 64}, {192, 64}, {256, 16}, {256, 64}, {64, 128}, {128, 128}, {192, 128}, {128, 192}, {128, 256}};
+inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 160}, {128, 176}};
 
 // Short tiles get several teams of warpgroups, to keep the schedulers busy.
 constexpr int wgmma_teams(Kernel kernel, Tile tile) {
-  if (kernel != Kernel::wgmma) return 1;
+  if (kernel == Kernel::wgmma_fp8) return 1;
   return std::max((tile.tokens <= 64 ? 256 : 128) / tile.rows, 1);
 }
 

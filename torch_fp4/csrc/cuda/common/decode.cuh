@@ -83,7 +83,7 @@ FP4_DEVICE void decode_word(uint32_t word, Pair scale, Pair* pairs) {
 FP4_DEVICE void decode_bytes(uint32_t word_a, uint32_t word_b, int index, Pair scale, Pair& pair_a,
                              Pair& pair_b) {
   const uint32_t bytes = permute_bytes(word_a, word_b, 0x4400 + 0x1111 * index);
-  const uint32_t high = detail::spread_codes(bytes, bytes >> 6), low = high << 4;
+  const uint32_t high = detail::spread_codes(bytes, bytes << 2), low = high << 4;
   pair_a = multiply_pairs(permute_bytes(low, high, 0x5410) & detail::kCodeBits, scale);
   pair_b = multiply_pairs(permute_bytes(low, high, 0x7632) & detail::kCodeBits, scale);
 }

@@ -36,16 +36,17 @@ FP4_DEVICE uint32_t round_two(float first, float second) {
 
 // What one weight row adds to the epilogue. Kernels load it early, to hide the latency.
 struct RowTerms {
-  float scale, correction, bias;
+  float scale, bias;
 
-  // `correction` is the power of two that the decoder left out. Rows past the end are harmless.
-  FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row, float correction) : correction(correction) {
+  // Rows past the end are harmless.
+  FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row) {
     row = min(row, p.n - 1);
     scale = p.w.global_scale.at(slice, row);
     bias = p.bias.data ? load_float(p.bias.data, p.bias.dtype, p.bias.index(slice, 0, row)) : 0.0f;
   }
 
-  FP4_DEVICE float finish(float sum, float token_scale) const {
+  // `correction` is the power of two that the decoder left out.
+  FP4_DEVICE float finish(float sum, float correction, float token_scale) const {
     return fmaf(sum * (scale * correction), token_scale, bias);
   }
 };
@@ -58,61 +59,78 @@ class FragmentStore {
       : p_(p),
         slice_(slice),
         row_(first_row),
-        terms_{{p, slice, first_row, correction}, {p, slice, first_row + 1, correction}} {}
+        correction_(correction),
+        terms_{{p, slice, first_row}, {p, slice, first_row + 1}},
+        first_token_scale_(p.x.global_scale.at(slice, 0)) {}
 
-  // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after.
+  // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after, for i below
+  // `count`. The sums are used up.
   template <int kCount>
-  FP4_DEVICE void operator()(int64_t first_token, const float (&sums)[kCount][4]) const {
-    const int64_t index = p_.out.index(slice_, first_token, row_);
-    const int tokens = int(min(p_.m - first_token, int64_t(8 * kCount)));
-    const bool paired = p_.out.column_stride == 1 && row_ + 1 < p_.n &&
-                        (reinterpret_cast<uintptr_t>(p_.out.data) / 2 + index) % 2 == 0 &&
-                        p_.out.row_stride % 2 == 0;
-    uint16_t* narrow = static_cast<uint16_t*>(p_.out.data) + index;
-    if (paired && p_.out.dtype == Dtype::bfloat16) {
-      for_each_token(first_token, tokens, sums, [&](int64_t offset, float first, float second) {
-        *reinterpret_cast<uint32_t*>(narrow + offset) = round_two<Dtype::bfloat16>(first, second);
+  FP4_DEVICE void operator()(int64_t first_token, float (&sums)[kCount][4], int count = kCount) const {
+    if (row_ >= p_.n || first_token >= p_.m) return;
+    const int tokens = int(min(p_.m - first_token, int64_t(8 * count)));
+    // All loads come before the first store, which they could not pass.
+    const GlobalScale& x = p_.x.global_scale;
+    if (x.row_stride == 0 || !x.data) {
+      finish(sums, [&](int) { return first_token_scale_; });
+    } else {
+      const float* scales = x.data + slice_ * x.slice_stride + first_token * x.row_stride;
+      finish(sums, [&](int token) { return token < tokens ? load<float>(scales + token * x.row_stride) : 0.0f; });
+    }
+
+    const FloatView<void>& out = p_.out;
+    const int64_t index = out.index(slice_, first_token, row_);
+    const bool paired = out.column_stride == 1 && out.dtype != Dtype::float32 &&
+                        (p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2) % 2 == 0;
+    if (!paired) {
+      for_each_token(index, tokens, sums, [&](int64_t at, float first, float second) {
+        store_float(out.data, out.dtype, at, first);
+        if (row_ + 1 < p_.n) store_float(out.data, out.dtype, at + out.column_stride, second);
       });
-    } else if (paired && p_.out.dtype == Dtype::float16) {
-      for_each_token(first_token, tokens, sums, [&](int64_t offset, float first, float second) {
-        *reinterpret_cast<uint32_t*>(narrow + offset) = round_two<Dtype::float16>(first, second);
-      });
-    } else if (row_ < p_.n) {
-      for_each_token(first_token, tokens, sums, [&](int64_t offset, float first, float second) {
-        store_float(p_.out.data, p_.out.dtype, index + offset, first);
-        if (row_ + 1 < p_.n)
-          store_float(p_.out.data, p_.out.dtype, index + offset + p_.out.column_stride, second);
-      });
+    } else if (out.dtype == Dtype::bfloat16) {
+      store_pairs<Dtype::bfloat16>(index, tokens, sums);
+    } else {
+      store_pairs<Dtype::float16>(index, tokens, sums);
     }
   }
 
  private:
-  template <int kCount, class Write>
-  FP4_DEVICE void for_each_token(int64_t first_token, int tokens, const float (&sums)[kCount][4],
-                                 Write write) const {
-    if (tokens <= 0) return;
-    const GlobalScale& x = p_.x.global_scale;
-    const auto visit = [&](auto token_scale) {
+  template <int kCount, class TokenScale>
+  FP4_DEVICE void finish(float (&sums)[kCount][4], TokenScale token_scale) const {
 #pragma unroll
-      for (int i = 0; i < 2 * kCount; ++i) {
-        const int token = i / 2 * 8 + i % 2;
-        if (token < tokens) {
-          const float scale = token_scale(token);
-          write(token * p_.out.row_stride, terms_[0].finish(sums[i / 2][i % 2], scale),
-                terms_[1].finish(sums[i / 2][2 + i % 2], scale));
-        }
+    for (int i = 0; i < 2 * kCount; ++i) {
+      const float scale = token_scale(i / 2 * 8 + i % 2);
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        float& sum = sums[i / 2][2 * row + i % 2];
+        sum = terms_[row].finish(sum, correction_, scale);
       }
-    };
-    if (kCount > 1 && x.row_stride == 0) {
-      visit([scale = x.at(slice_, 0)](int) { return scale; });
-    } else {
-      visit([&](int token) { return x.at(slice_, first_token + token); });
+    }
+  }
+
+  template <Dtype kDtype, int kCount>
+  FP4_DEVICE void store_pairs(int64_t index, int tokens, const float (&sums)[kCount][4]) const {
+    uint16_t* out = static_cast<uint16_t*>(p_.out.data);
+    for_each_token(out + index, tokens, sums, [](uint16_t* at, float first, float second) {
+      *reinterpret_cast<uint32_t*>(at) = round_two<kDtype>(first, second);
+    });
+  }
+
+  // `at` is an index or a pointer.
+  template <class Place, int kCount, class Write>
+  FP4_DEVICE void for_each_token(Place at, int tokens, const float (&sums)[kCount][4], Write write) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, at += 8 * p_.out.row_stride) {
+      if (8 * i < tokens) write(at, sums[i][0], sums[i][2]);
+      if (8 * i + 1 < tokens) write(at + p_.out.row_stride, sums[i][1], sums[i][3]);
     }
   }
 
   const Product& p_;
   int64_t slice_, row_;
+  float correction_;
   RowTerms terms_[2];
+  float first_token_scale_;
 };
 
 }  // namespace fp4::cuda

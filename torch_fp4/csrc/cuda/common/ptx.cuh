@@ -31,6 +31,10 @@ FP4_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+FP4_DEVICE void prefetch_to_l2_if(bool condition, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"(int(condition)));
+}
+
 // For bytes that are read once, and would only push the activations and scales out of L1.
 FP4_DEVICE uint4 load_once(const void* address) {
   uint4 value;
@@ -59,7 +63,11 @@ FP4_DEVICE uint32_t load_or_zero(bool condition, const void* address) {
 // Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.
 FP4_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// Makes the compiler keep a pointer, which it would otherwise add up again from its terms.
+// Makes the compiler keep a value, which it would otherwise add up again from its terms.
+FP4_DEVICE uint32_t materialize(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 FP4_DEVICE const uint8_t* materialize(const uint8_t* pointer) {
   asm("" : "+l"(pointer));
   return pointer;

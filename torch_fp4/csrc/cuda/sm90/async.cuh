@@ -8,10 +8,20 @@
 
 namespace fp4::cuda::sm90 {
 
+// True in one lane. Unlike a test of the lane's number, it lets that lane use uniform registers.
+FP4_DEVICE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // All addresses of type uint32_t are in shared memory.
 
 FP4_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+FP4_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -60,20 +70,16 @@ FP4_DEVICE uint32_t address_in_block(uint32_t address, int rank) {
   return address;
 }
 
-FP4_DEVICE float4 load_from_block(uint32_t address, int rank) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(address_in_block(address, rank)));
-  return v;
+// Stores in another block of the cluster, and counts the bytes on a barrier there.
+FP4_DEVICE void send_to_block(int rank, uint32_t address, uint32_t barrier, const float (&v)[4]) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          address_in_block(address, rank)),
+      "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(address_in_block(barrier, rank))
+      : "memory");
 }
 
-// Threads that have exited count as arrived.
-FP4_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-// The same, but it does not wait for this thread's stores to become visible.
+// Waits for the cluster's threads that have not exited, but not for their stores.
 FP4_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -136,7 +142,7 @@ inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_
       encode(&source.map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(operand.data),
              sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             g_knob[3] ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("torch_fp4: CUDA refused a tensor map: error " + std::to_string(status));
   return source;

@@ -12,17 +12,17 @@ namespace fp4::cuda {
 namespace sm90 {
 namespace {
 
-template <Format kFormat, class S>
+template <Format kFormat>
 class WordOrderDecoder {
  public:
   FP4_DEVICE explicit WordOrderDecoder(const uint32_t (&bytes)[2]) : scales_(bytes) {}
 
   // A word fills two steps.
   template <int kBatch>
-  FP4_DEVICE void operator()(uint32_t stage, int first_step, uint32_t (&a)[kBatch][4]) {
+  FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (first_step == 0) codes_[row] = load_shared(stage + S::own_piece(row, threadIdx.x % 4));
+      if (first_step == 0) codes_[row] = load_codes(codes, row, 0);
 #pragma unroll
       for (int j = 0; j < kBatch; j += 2) {
         const int word = (first_step + j) / 2;
@@ -39,26 +39,29 @@ class WordOrderDecoder {
   uint4 codes_[2];
 };
 
-constexpr int kPassThreads = 64;
+constexpr int kPassThreads = 128;
 constexpr int kStageBytes = 2 * kWgmmaStageK;
 
 // Each quad converts one stage of one token. The parts of eight tokens follow each other.
 template <Format kFormat, Source kSource>
 __global__ void __launch_bounds__(kPassThreads)
-    reorder_kernel(const __grid_constant__ Product p, uint32_t stages, int parts, uint8_t* out) {
+    reorder_kernel(const __grid_constant__ Product p, Divisor stages, Divisor tokens, int parts, uint8_t* out, Knobs kn) {
+  if (threadIdx.x == 0) TR(0);
   let_next_kernel_start();
-  const uint32_t job = blockIdx.x * (kPassThreads / 4) + threadIdx.x / 4, m = p.m;
-  const uint32_t stage = job % stages, slice = job / stages / m, token = job / stages % m;
-  const int64_t row = (slice * round_up(m, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
+  uint32_t slice = blockIdx.x * (kPassThreads / 4) + threadIdx.x / 4;
+  const uint32_t stage = stages.peel(slice), token = tokens.peel(slice);
+  const int64_t row = (slice * round_up(tokens.value, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
   const int first_k = stage * kWgmmaStageK + threadIdx.x % 4 * kPiece;
   wait_for_previous_kernel();
+  if (threadIdx.x == 0) TR(1);
   if (slice >= p.slices) return;
 #pragma unroll 1
   for (int part = 0; part < (kSource == Source::wide ? parts : 1); ++part) {
     Pair pairs[kPiece / 2];
     load_activations<kFormat, kSource>(p, slice, token, first_k, part, pairs);
-    store_interleaved<kPassThreads>(pairs, out + ((row + 8 * part) * stages + stage) * kStageBytes);
+    store_interleaved<kPassThreads>(pairs, out + ((row + 8 * part) * stages.value + stage) * kStageBytes);
   }
+  if (threadIdx.x == 0) TR(2);
 }
 
 TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
@@ -69,7 +72,7 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
   const Grid grid = {dim3(ceil_div(4 * p.slices * p.m * stages, kPassThreads)), kPassThreads};
   with_format(p.format, [&](auto format) {
     with_source(p, [&](auto source) {
-      launch<reorder_kernel<decltype(format)::value, source()>>(queue, grid, p, uint32_t(stages), parts, data);
+      if (!(g_knob[5] & 32)) launch<reorder_kernel<decltype(format)::value, source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts, data, knobs());
     });
   });
   return {{data, Dtype::bfloat16, CodeLayout::row, slice_bytes, bytes},

@@ -8,13 +8,13 @@ namespace fp4::cuda {
 namespace sm90 {
 namespace {
 
-template <Format kFormat, class S>
+template <Format kFormat>
 class MemoryOrderDecoder {
  public:
   FP4_DEVICE explicit MemoryOrderDecoder(const uint32_t (&bytes)[2]) : own_scales_(bytes) {}
 
   template <int kBatch>
-  FP4_DEVICE void operator()(uint32_t stage, int first_step, uint32_t (&a)[kBatch][4]) const {
+  FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) const {
 #pragma unroll
     for (int j = 0; j < kBatch; j += 2) {
       const int piece = (first_step + j) / 2;
@@ -23,10 +23,10 @@ class MemoryOrderDecoder {
       for (Pair& pair : scales.pairs) pair = __shfl_sync(kAllLanes, pair, piece, 4);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const uint4 codes = load_shared(stage + S::own_piece(row, piece));
+        const uint4 v = load_codes(codes, row, piece);
         const int byte = threadIdx.x % 4;
-        decode_bytes(codes.x, codes.y, byte, scales.of_word(row, 0), a[j][row], a[j][2 + row]);
-        decode_bytes(codes.z, codes.w, byte, scales.of_word(row, 2), a[j + 1][row], a[j + 1][2 + row]);
+        decode_bytes(v.x, v.y, byte, scales.of_word(row, 0), a[j][row], a[j][2 + row]);
+        decode_bytes(v.z, v.w, byte, scales.of_word(row, 2), a[j + 1][row], a[j + 1][2 + row]);
       }
     }
   }

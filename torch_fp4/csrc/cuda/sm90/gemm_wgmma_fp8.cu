@@ -12,6 +12,9 @@ namespace fp4::cuda {
 namespace sm90 {
 namespace {
 
+#ifndef FB
+#define FB 70
+#endif
 constexpr Format kMxfp4 = Format::mxfp4;
 
 // The largest scale of a row becomes 2^13, so 6 stays finite; 0.5 is normal down to 2^-13.
@@ -23,9 +26,9 @@ class BlockTable {
  public:
   // `drop` is how many binades the block's scale lies below the row's largest.
   FP4_DEVICE explicit BlockTable(uint32_t drop) {
-    const uint32_t shift = 4 * (kTopScaleLog2 - drop);
-    low_ = drop > kLargestDrop ? 0 : 0x3E3C3800 + shift * 0x01010100;
-    high_ = drop > kLargestDrop ? 0 : 0x46444240 + shift * 0x01010101;
+    constexpr uint32_t kLowBinade = 0x04040400, kHighBinade = 0x04040404;
+    low_ = drop > kLargestDrop ? 0 : 0x3E3C3800 + kTopScaleLog2 * kLowBinade - drop * kLowBinade;
+    high_ = drop > kLargestDrop ? 0 : 0x46444240 + kTopScaleLog2 * kHighBinade - drop * kHighBinade;
   }
 
   // The first and the last four codes of a word.
@@ -158,7 +161,6 @@ Prepared prepare(const Product& p, Scratch& scratch, const Queue& queue) {
   return out;
 }
 
-template <class S>
 class TableDecoder {
  public:
   FP4_DEVICE TableDecoder(const uint32_t (&tops)[2], const uint32_t (&bytes)[2])
@@ -166,10 +168,10 @@ class TableDecoder {
 
   // A word fills one step.
   template <int kBatch>
-  FP4_DEVICE void operator()(uint32_t stage, int first_step, uint32_t (&a)[kBatch][4]) {
+  FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (first_step == 0) codes_[row] = load_shared(stage + S::own_piece(row, threadIdx.x % 4));
+      if (first_step == 0) codes_[row] = load_codes(codes, row, 0);
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) tables_[row].decode((&codes_[row].x)[first_step + j], a[j][row], a[j][2 + row]);
     }
@@ -193,11 +195,11 @@ class Fp8Math {
 
   static FP4_DEVICE void accumulate(const Product& p, const Arguments& arguments, const Work& work,
                                     RingReader<S>& ring, Scales& scales, float (&sums)[S::kTokens / 8][4]) {
-    constexpr int kBatch = S::kConsumerRegisters - S::kTokens >= 56 ? 2 : 1;
+    constexpr int kBatch = S::kConsumerRegisters - S::kTokens >= FB ? 4 : S::kConsumerRegisters - S::kTokens >= 56 ? 2 : 1;
     uint32_t tops[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int index = min(work.first_row + S::own_row() + row, int(p.n) - 1);
+      const int index = min(work.first_row + int(S::own_row()) + row, int(p.n) - 1);
       tops[row] = load<uint8_t>(arguments.w_tops + work.slice * p.n + index);
     }
     // Warpgroups pause at different times, so that the tensor cores always have work.
@@ -206,7 +208,7 @@ class Fp8Math {
       float short_sums[S::kTokens / 8][4];
       multiply_stages<kType, kBatch, true>(
           ring, scales, first, min(first + length, work.end_stage),
-          [&](const uint32_t(&bytes)[2]) { return TableDecoder<S>(tops, bytes); }, short_sums);
+          [&](const uint32_t(&bytes)[2]) { return TableDecoder(tops, bytes); }, short_sums);
 #pragma unroll
       for (int i = 0; i < S::kTokens / 2; ++i) sums[i / 4][i % 4] += short_sums[i / 4][i % 4];
     }

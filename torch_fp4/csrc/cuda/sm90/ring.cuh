@@ -23,6 +23,9 @@ struct Shape {
   static constexpr int kConsumers = kGroups * kGroupThreads;
   static constexpr int kThreads = kConsumers + kGroupThreads;
 
+  static constexpr bool kTakesParts = kKernel == Kernel::wgmma;
+  // Otherwise lane t of a quad reads only piece t of its rows.
+  static constexpr bool kReadsAllPieces = kKernel == Kernel::wgmma_direct;
   static constexpr int kTokenBoxes = kKernel == Kernel::wgmma_fp8 ? 1 : 2;
   static constexpr int kTokenBoxSize = kTokens * kTokenBoxBytes;
   static constexpr int kCodesOffset = kTokenBoxes * kTokenBoxSize;
@@ -31,9 +34,12 @@ struct Shape {
   static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
   static constexpr int kStages = std::min(kRoom / kStageBytes, 16) / kTeams * kTeams;
   static constexpr int kRingBytes = kStages * kStageBytes;
-  static constexpr int kSharedBytes = kRingBytes + 16 * kStages;
+  // The ring is followed by a full and an empty barrier for each stage, then those of the reduction.
+  static constexpr int kInboxBarriers = kRingBytes + 16 * kStages;
+  static constexpr int kSharedBytes = kInboxBarriers + 8 * kTeamThreads / kWarpSize;
   static_assert(kStages >= 3 && kStages >= 2 * kTeams && kStageBytes % 1024 == 0);
-  static_assert(kTeams * kRows * kTokens * sizeof(float) <= kRingBytes, "sums reuse the ring");
+  static_assert((kTokens / 8 + kWgmmaMaxSplit - 1) * kConsumers * sizeof(float4) <= kRingBytes,
+ "the reduction reuses the ring");
 
   // The producer's warpgroup hands most of its registers to the consumers.
   static constexpr int kProducerRegisters = 32;
@@ -44,27 +50,45 @@ struct Shape {
   static FP4_DEVICE int team() { return kTeams == 1 ? 0 : warp_uniform(threadIdx.x / kTeamThreads); }
 
   // The first of the two neighbouring rows of the tile that a consumer lane decodes.
-  static FP4_DEVICE int own_row() {
+  static FP4_DEVICE uint32_t own_row() {
     return threadIdx.x % kTeamThreads / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 * 2;
-  }
-
-  // Where a piece of one of this lane's rows lies within a stage, under the 64-byte swizzle.
-  static FP4_DEVICE uint32_t own_piece(int row, int piece) {
-    return kCodesOffset + (own_row() + row) * kCodeBoxBytes + (piece ^ (own_row() >> 1 & 3)) * 16;
   }
 };
 
-// A position in the ring, which moves kStep stages at a time.
-template <class S, int kStep>
+// `codes` is the first piece of a lane's first row. The 64-byte swizzle shuffles a row's pieces.
+FP4_DEVICE uint4 load_codes(uint32_t codes, int row, int piece) {
+  return load_shared((codes ^ 16 * piece) + row * kCodeBoxBytes);
+}
+
+// A stage is empty once `sharers` blocks, which copy tokens into each other's rings, have read it.
+template <class S>
+FP4_DEVICE void init_barriers(uint32_t shared, int sharers) {
+  constexpr int kTeamWarps = S::kTeamThreads / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  if (lane < S::kStages) {
+    init_barrier(shared + S::kRingBytes + 16 * lane, 1);
+    init_barrier(shared + S::kRingBytes + 16 * lane + 8, sharers * kTeamWarps);
+  }
+  if (lane < kTeamWarps) init_barrier(shared + S::kInboxBarriers + 8 * lane, 1);
+  publish_barriers();
+}
+
+template <class S>
+FP4_DEVICE void sync_consumers() {
+  asm volatile("bar.sync 1, %0;" ::"n"(S::kConsumers) : "memory");
+}
+
+// A position among one team's stages.
+template <class S>
 class RingCursor {
  protected:
-  FP4_DEVICE RingCursor(uint32_t base, int slot) : base_(base), slot_(slot) {}
+  FP4_DEVICE RingCursor(uint32_t shared, int team) : base_(shared), slot_(team) {}
 
   FP4_DEVICE uint32_t full(int slot) const { return base_ + S::kRingBytes + 16 * slot; }
   FP4_DEVICE uint32_t empty(int slot) const { return full(slot) + 8; }
   FP4_DEVICE uint32_t advance() {
     const uint32_t stage = base_ + slot_ * S::kStageBytes;
-    if ((slot_ += kStep) >= S::kStages) slot_ -= S::kStages, parity_ ^= 1;
+    if ((slot_ += S::kTeams) >= S::kStages) slot_ -= S::kStages, parity_ ^= 1;
     return stage;
   }
 
@@ -74,17 +98,9 @@ class RingCursor {
 };
 
 template <class S>
-class RingWriter : RingCursor<S, 1> {
+class RingWriter : RingCursor<S> {
  public:
-  FP4_DEVICE explicit RingWriter(uint32_t base) : RingCursor<S, 1>(base, 0) {}
-
-  // A stage is free once `sharers` blocks, which copy tokens into each other's rings, have read it.
-  FP4_DEVICE void init_barriers(int sharers) const {
-    if (threadIdx.x < S::kStages) {
-      init_barrier(this->full(threadIdx.x), 1);
-      init_barrier(this->empty(threadIdx.x), sharers * S::kTeamThreads / kWarpSize);
-    }
-  }
+  FP4_DEVICE RingWriter(uint32_t shared, int team) : RingCursor<S>(shared, team) {}
 
   // Returns the stage to fill, and the barrier for its copies.
   FP4_DEVICE uint32_t claim(uint32_t& barrier) {
@@ -95,13 +111,14 @@ class RingWriter : RingCursor<S, 1> {
 };
 
 template <class S>
-class RingReader : RingCursor<S, S::kTeams> {
+class RingReader : RingCursor<S> {
  public:
-  FP4_DEVICE RingReader(uint32_t base, int sharers) : RingCursor<S, S::kTeams>(base, S::team()) {
-    const int lane = threadIdx.x % kWarpSize;
-    releases_ = lane < sharers;
-    first_empty_ = sharers == 1 ? this->empty(0) : address_in_block(this->empty(0), lane % 2);
-  }
+  FP4_DEVICE RingReader(uint32_t shared, int sharers)
+      : RingCursor<S>(shared, S::team()),
+        own_codes(materialize(S::kCodesOffset + S::own_row() * kCodeBoxBytes +
+                              (S::own_row() / 2 % 4 ^ (S::kReadsAllPieces ? 0 : threadIdx.x % 4)) * 16)),
+        releases_(threadIdx.x % kWarpSize < sharers),
+        first_empty_(sharers == 1 ? this->empty(0) : address_in_block(this->empty(0), threadIdx.x % 2)) {}
 
   // Returns the next stage, once it is full, and a ticket to release it with.
   FP4_DEVICE uint32_t acquire(uint32_t& ticket) {
@@ -110,9 +127,11 @@ class RingReader : RingCursor<S, S::kTeams> {
     return this->advance();
   }
 
-  FP4_DEVICE void release(uint32_t ticket, bool condition = true) const {
+  FP4_DEVICE void release(uint32_t ticket, bool condition) const {
     arrive_if(releases_ && condition, ticket);
   }
+
+  uint32_t own_codes;  // where this lane's first piece lies in a stage
 
  private:
   bool releases_;  // one lane of the warp for each block

@@ -1,0 +1,90 @@
+// The weight's block scales on their way to the consumers. They bypass the ring, whose copies
+// would need rows that are 16-byte aligned, and come by plain loads one stage ahead.
+#pragma once
+
+#include "core/problem.h"
+#include "cuda/common/decode.cuh"
+#include "cuda/sm90/schedule.cuh"
+
+namespace fp4::cuda::sm90 {
+
+// Any scale layout as a few distances, so that the kernel has no branch on it.
+struct ScaleSteps {
+  uint32_t next_row;  // from an even row
+  uint32_t one_piece, two_pieces, one_stage, two_stages;
+  uint32_t sector_mask;  // the stages with none of these bits begin a new sector
+
+  explicit ScaleSteps(const Product& p) {
+    const ScaleLayout layout = p.w.scales.layout;
+    const auto pieces = [&](int count) { return scale_column_offset(layout, count * kPiece / block_size(p.format)); };
+    next_row = scale_row_offset(layout, 1, p.w.scales.row_stride);
+    one_piece = pieces(1), two_pieces = pieces(2), one_stage = pieces(4), two_stages = pieces(8);
+    sector_mask = layout == ScaleLayout::row ? 32 / one_stage - 1 : 0;
+  }
+};
+
+// The scales of a lane's two rows. Lane t of a quad has those of piece t in each stage.
+template <Format kFormat, class S>
+class ScaleStream {
+ public:
+  // Only prefetches, so it may run before the previous kernel is done.
+  FP4_DEVICE ScaleStream(const Product& p, const ScaleSteps& steps, const Work& work)
+      : steps_(steps), end_stage_(min(work.end_stage, int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
+    const uint32_t last = p.n - 1, row = min(work.first_row + S::own_row(), last & ~1);
+    rows_[0] = materialize(p.w.scales.row(work.slice, row) + threadIdx.x % 2 * steps.one_piece +
+                           threadIdx.x / 2 % 2 * steps.two_pieces);
+    rows_[1] = materialize(rows_[0] + (row < last ? steps.next_row : 0));
+    if (S::team() != 0) return;
+#pragma unroll 1
+    for (int stage = work.first_stage; stage <= work.first_stage + kPrefetchStages; stage += steps.sector_mask + 1)
+      prefetch(stage < end_stage_, stage);
+  }
+
+  // Past the end of k the scales read as zeros, never as padding.
+  FP4_DEVICE void request(int stage) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      bytes[row] = load_or_zero<kScalesPerPiece<kFormat>>(stage < end_stage_, rows_[row] + offset(stage));
+    if ((stage & steps_.sector_mask) == 0) prefetch(stage + kPrefetchStages < end_stage_, stage + kPrefetchStages);
+  }
+
+  uint32_t bytes[2];
+
+ private:
+  static constexpr int kPrefetchStages = 8;
+
+  FP4_DEVICE uint32_t offset(uint32_t stage) const {
+    return stage / 2 * steps_.two_stages + stage % 2 * steps_.one_stage;
+  }
+
+  // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
+  FP4_DEVICE void prefetch(bool condition, int stage) const {
+    prefetch_to_l2_if(condition, (threadIdx.x % 2 ? rows_[1] : rows_[0]) + offset(stage));
+  }
+
+  const ScaleSteps& steps_;
+  int end_stage_;
+  const uint8_t* rows_[2];
+};
+
+// The scales of one piece of two rows, as pairs to multiply with.
+template <Format kFormat>
+struct PieceScales {
+  // MXFP4 has one scale for each row, so both rows fit in a pair.
+  static constexpr int kPairs = kScalesPerPiece<kFormat>;
+  Pair pairs[kPairs];
+
+  FP4_DEVICE explicit PieceScales(const uint32_t (&bytes)[2]) {
+    if constexpr (kPairs == 1) {
+      pairs[0] = decode_scales<kFormat>(bytes[0] + (bytes[1] << 8));
+    } else {
+      pairs[0] = decode_scales<kFormat>(bytes[0]), pairs[1] = decode_scales<kFormat>(bytes[1]);
+    }
+  }
+
+  FP4_DEVICE Pair of_word(int row, int word) const {
+    return kPairs == 1 ? broadcast_half(pairs[0], row) : broadcast_half(pairs[row % kPairs], word / 2);
+  }
+};
+
+}  // namespace fp4::cuda::sm90
