@@ -162,10 +162,8 @@ Product widen_x(const Product& p, Scratch& scratch, const Queue& queue) {
   void* data = scratch.allocate(p.slices * wide.x.slice_stride);
   wide.x.data = static_cast<const uint8_t*>(data);
   const Cells cells = {p.slices, p.m, ceil_div(p.k, kPiece)};
-  with_format(p.format, [&](auto format) {
-    with_source(p, [&](auto source) {
-    launch<widen_kernel<decltype(format)::value, source()>>(queue, cells.grid(), p, cells, parts, static_cast<uint4*>(data));
-    });
+  with_format_and_source(p, [&](auto format, auto source) {
+    launch<widen_kernel<format(), source()>>(queue, cells.grid(), p, cells, parts, static_cast<uint4*>(data));
   });
   return wide;
 }

@@ -34,38 +34,50 @@ __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i)
       rows[i] = PackedRow(p.w, slice, min(first_row + i / 2 * 16 + i % 2, p.n - 1));
-    const auto prefetch = [&](int64_t k) {
-      const PieceOffsets<kFormat> at(p.w, k, p.k);
-      if (at.halves == 0) return;
+    const PieceOffsets<kFormat> first(p.w, own_k, p.k);
+    PackedPiece w[kRowTiles][2];
+    const auto load_weights = [&](const PieceOffsets<kFormat>& at) {
 #pragma unroll
-      for (const PackedRow& row : rows)
-        prefetch_to_l2(row.codes + at.codes), prefetch_to_l2(row.scales + at.scales);
+      for (int i = 0; i < 2 * kRowTiles; ++i) w[i / 2][i % 2] = load_packed_piece(rows[i], at);
     };
-    for (int i = 0; i < kn.v[0]; ++i) prefetch(own_k + i * k_step);
+    int64_t tokens[kTokenTiles];
+    const uint8_t* first_x[kTokenTiles];
+#pragma unroll
+    for (int j = 0; j < kTokenTiles; ++j) {
+      tokens[j] = min(first_token + 8 * j + quad, p.m - 1);
+      first_x[j] = materialize(p.x.data + slice * p.x.slice_stride + tokens[j] * p.x.row_stride + own_k * bits_per_element(p.x.dtype) / 8);
+    }
+#pragma unroll
+    for (const PackedRow& row : rows) {
+      prefetch_to_l2_if(first.halves, row.codes + first.codes);
+      prefetch_to_l2_if(first.halves, row.scales + first.scales);
+    }
     if (kn.v[2] == 0) let_next_kernel_start();
     wait_for_previous_kernel();
     if (kn.v[2] == 1) let_next_kernel_start();
 
+    if (first.halves && kn.v[0]) {
+#pragma unroll
+      for (const uint8_t* x : first_x) asm volatile("prefetch.global.L1 [%0]; prefetch.global.L1 [%0+32];" ::"l"(x));
+    }
+    load_weights(first);
     // Each warp finishes a share of one row tile.
     const FragmentStore store(p, slice, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
 
     float sums[kRowTiles][kTokenTiles][4] = {};
-    for (int64_t k = own_k; k - member * kPiece < p.k; k += k_step) {
-      const PieceOffsets<kFormat> at(p.w, k, p.k);
-      PackedPiece w[kRowTiles][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) w[i / 2][i % 2] = load_packed_piece(rows[i], at);
-      if (kn.v[1]) prefetch(k + kn.v[1] * k_step);
+    for (int64_t k = own_k;;) {
 #pragma unroll 1
       for (int part = 0; part < (kSource == Source::wide ? parts : 1); ++part) {
         Pair x[kTokenTiles][kPiece / 2];
 #pragma unroll
         for (int j = 0; j < kTokenTiles; ++j)
-          load_activations<kFormat, kSource>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k, part, x[j]);
+          load_activations<kFormat, kSource>(p, slice, tokens[j], k, part, x[j]);
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i)
           multiply_piece<kFormat>(w[i], x, sums[i]);
       }
+      if ((k += k_step) - member * kPiece >= p.k) break;
+      load_weights(PieceOffsets<kFormat>(p.w, k, p.k));
     }
     if (kn.v[2] == 2) let_next_kernel_start();
 
@@ -96,13 +108,10 @@ __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
   const Grid grid = {dim3(std::min(plan.blocks, kMaxBlocks)), dim3(kWarpSize, plan.k_split),
                      sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
-  with_format(p.format, [&](auto format) {
-    with_tile<kMmaTiles>(plan.tile, [&](auto index) {
-     with_source(p, [&](auto source) {
-      constexpr Tile kTile = kMmaTiles[decltype(index)::value];
-      launch<mma_kernel<decltype(format)::value, source(), kTile.rows / 16, kTile.tokens / 8>>(
-          queue, grid, p, bfloat16_parts(p), ceil_div(p.n, kTile.rows), ceil_div(p.m, kTile.tokens), knobs());
-     });
+  with_format_and_source(p, [&](auto format, auto source) {
+    with_tile<kMmaTiles>(plan.tile, [&](auto rows, auto tokens) {
+      launch<mma_kernel<decltype(format)::value, decltype(source)::value, rows() / 16, tokens() / 8>>(
+          queue, grid, p, bfloat16_parts(p), ceil_div(p.n, rows()), ceil_div(p.m, tokens()), knobs());
     });
   });
 }

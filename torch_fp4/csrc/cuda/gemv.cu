@@ -122,7 +122,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
 #pragma unroll
   for (int part = 0; part < kParts; ++part) load_activations<kFormat, kSource>(p, slice, 0, first_k, part, x[part]);
 
-  const int trigger = end - kn.v[2] * step;
+  if (kn.v[2]) let_next_kernel_start();
   const int ahead = kn.v[1] ? kn.v[1] * step : pairs;
   float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
   // Every warp has a pair. Behind a test for that, the first loads would be made to wait for x.
@@ -132,8 +132,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
     for (int i = 0; i < kPairsInFlight; ++i) {
       const int pair = round + i * step;
       if (i > 0 && pair >= end) break;
-      if (pair >= trigger) let_next_kernel_start();
-      if (pair + ahead < end) w.prefetch_pair(pair + ahead);
+      if (kLayout == ScaleLayout::row && pair + ahead < end) w.prefetch_pair(pair + ahead);
       float sums[kParts][4] = {};
       multiply_piece<kFormat>(rows[i], x, sums);
       if (pair + kPairsInFlight * step < end) w.load_pair(pair + kPairsInFlight * step, rows[i]);
@@ -145,13 +144,16 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
 
   const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
   const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
+  // Most warps have no row to finish, and need not hold up the others.
+  if (thread >= round_up(2 * pairs, kWarpSize)) { asm volatile("bar.arrive 0, %0;" ::"r"(blockDim.z * blockDim.y * kWarpSize) : "memory"); return; }
   RowTerms terms(p, slice, row_of(thread));
   const float token_scale = p.x.global_scale.at(slice, 0);
-  __syncthreads();
+  asm volatile("bar.sync 0, %0;" ::"r"(blockDim.z * blockDim.y * kWarpSize) : "memory");
+#pragma unroll 1
   for (int i = thread; i < 2 * pairs; i += blockDim.z * blockDim.y * kWarpSize) {
     if (i != thread) terms = RowTerms(p, slice, row_of(i));
     float sum = 0;
-#pragma unroll 8
+#pragma unroll 4
     for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
     if (row_of(i) < p.n) {
       store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)),
@@ -160,28 +162,19 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
   }
 }
 
-template <Format kFormat, ScaleLayout kLayout>
-void launch_for_layout(const Product& p, const Plan& plan, const Queue& queue) {
+}  // namespace
+
+void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
   const int pairs = int(gemv_row_pairs(p)), blocks = int(plan.blocks / p.slices);
   const Split split = {pairs / blocks, pairs % blocks};
   const Grid grid = {dim3(blocks, p.slices), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
-  with_source(p, [&](auto source) {
-    launch<gemv_kernel<kFormat, kLayout, source()>>(queue, grid, p, split, knobs());
-  });
-}
-
-}  // namespace
-
-void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
-  with_format(p.format, [&](auto format) {
-    if (p.w.scales.layout == ScaleLayout::row) {
-      launch_for_layout<format(), ScaleLayout::row>(p, plan, queue);
-    } else if (p.w.scales.layout == ScaleLayout::blocked) {
-      launch_for_layout<format(), ScaleLayout::blocked>(p, plan, queue);
-    } else {
-      launch_for_layout<Format::mxfp4, ScaleLayout::aiter>(p, plan, queue);
-    }
+  with_format_and_source(p, [&](auto format, auto source) {
+    with_constant<ScaleLayout::row, ScaleLayout::blocked, ScaleLayout::aiter>(p.w.scales.layout, [&](auto layout) {
+      constexpr Format kFormat = decltype(format)::value;
+      if constexpr (kFormat == Format::mxfp4 || layout() != ScaleLayout::aiter)
+        launch<gemv_kernel<kFormat, layout(), decltype(source)::value>>(queue, grid, p, split, knobs());
+    });
   });
 }
 

@@ -69,7 +69,7 @@ void visit_wgmma_plans(const Product& p, const Card& card, Visit visit) {
     visit(Plan{kernel, tile, 1, persistent ? std::min<int64_t>(tiles, card.sm_count) : tiles, x_pass, 50});
     if (persistent && tile.tokens >= 64)
       visit(Plan{kernel, tile, 1, 2 * std::min<int64_t>(columns * ceil_div(p.n, 2 * tile.rows), card.sm_count / 2), x_pass, 50, true});
-    for (int split = 2; split <= kWgmmaMaxSplit && tiles * split <= (split == 2 ? 132 : split == 3 ? 117 : split == 4 || split == 8 ? 120 : split == 5 ? 110 : 102) && split * kWgmmaStageK <= p.k; ++split)
+    for (int split = 2; split <= wgmma_max_split(tile) && tiles * split <= (split == 2 ? 132 : split == 3 ? 117 : split == 4 || split == 8 ? 120 : split == 5 ? 110 : 102) && split * kWgmmaStageK <= p.k; ++split)
       visit(Plan{kernel, tile, split, tiles * split, x_pass, 50});
   };
   for (const Tile& tile : kWgmmaTiles) visit_tile(Kernel::wgmma, tile);

@@ -75,12 +75,14 @@ constexpr int mma_max_warps(Tile tile) {
 }
 
 constexpr int kWgmmaStageK = 128;
-constexpr int kWgmmaMaxSplit = 8;
 inline constexpr Tile kWgmmaTiles[] = {
     {64, 16},  {64, 32},   {64, 64},   {64, 128},  {128, 16}, {128, 32},  {128, 64},  {128, 128},
     {128, 256}, {192, 64}, {192, 128}, {256, 16}, {256, 32}, {256, 64}, {256, 128}};
 inline constexpr Tile kWgmmaDirectTiles[] = {{64, 16}, {64, 32}, {64, 64}, {128, 16}, {128, 32}, {128, 64}, {192, 64}, {256, 16}, {256, 64}, {64, 128}, {128, 128}, {192, 128}, {128, 192}, {128, 256}};
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 160}, {128, 176}};
+
+// The partial sums must fit in the ring.
+constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }
 
 // Short tiles get several teams of warpgroups, to keep the schedulers busy.
 constexpr int wgmma_teams(Kernel kernel, Tile tile) {

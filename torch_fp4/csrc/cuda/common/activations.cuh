@@ -46,36 +46,48 @@ FP4_DEVICE void to_word_order(const PackedPiece& x, Pair (&pairs)[kPiece / 2]) {
   }
 }
 
-// The values of `quantize_piece` for MXFP4 with no global scale, at a quarter of the cost. All is
-// exact in bfloat16: adding 64 times a magnitude's binade rounds it to one bit of mantissa.
-FP4_DEVICE void round_to_mxfp4(FloatPiece<Dtype::bfloat16>& x) {
-  constexpr Format kFormat = Format::mxfp4;
-  const uint32_t byte = choose_scale<kFormat>(default_rule(kFormat), x.largest_bits(0, kPiece), 1.0f);
-  const Pair scale = byte * 0x00800080;  // the NaN byte gives Inf, and Inf - Inf follows
-  const Pair limit = multiply_pairs(scale, power_of_two_pair(2) | 0x00400040);
-#pragma unroll
-  for (Pair& pair : x.words) {
-    const Pair magnitude = as_pair(__hmin2(__habs2(as_bfloat162(pair)), as_bfloat162(limit)));
-    const Pair binade = as_pair(__hmax2(as_bfloat162(magnitude & 0x7F807F80), as_bfloat162(scale)));
-    const Pair raised = multiply_add_pairs(binade, power_of_two_pair(6), magnitude);
-    const Pair rounded = multiply_add_pairs(binade, power_of_two_pair(6) | 0x80008000, raised);
-    pair = select_bits(0x80008000, pair, rounded);
+// `quantize_piece` for the commonest case, bfloat16 to MXFP4 with no global scale, at a quarter of
+// the cost. All is exact in bfloat16, two elements at a time.
+class Mxfp4Rounder {
+ public:
+  FP4_DEVICE explicit Mxfp4Rounder(const FloatPiece<Dtype::bfloat16>& x)
+      : scale(scale_of(x.largest_bits(0, kPiece))),
+        inverse_((254 - scale) * 0x00800080) {}
+
+  // The magnitudes of a pair's codes. Adding 64 times a binade leaves one bit of its mantissa.
+  FP4_DEVICE Pair magnitudes(Pair pair) const {
+    const __nv_bfloat162 scaled = __habs2(as_bfloat162(multiply_pairs(pair, inverse_)));
+    const Pair clipped = as_pair(__hmin2(scaled, as_bfloat162(power_of_two_pair(2) | 0x00400040)));
+    const Pair binade = as_pair(__hmax2(as_bfloat162(clipped & 0x7F807F80), as_bfloat162(power_of_two_pair(0))));
+    const Pair raised = multiply_add_pairs(binade, power_of_two_pair(6), clipped);
+    return multiply_add_pairs(binade, power_of_two_pair(6) | kPairSigns, raised);
   }
-}
+
+  uint32_t scale;
+
+ private:
+  // `choose_scale` by the default rule, with no branch.
+  static FP4_DEVICE uint32_t scale_of(uint32_t largest_bits) {
+    return largest_bits >= kInfinityBits ? nan_scale(Format::mxfp4) : max((largest_bits + 0x200000) >> 23, 2u) - 2;
+  }
+
+  Pair inverse_;
+};
 
 // The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
 enum class Source {
   bfloat16,
   narrow,     // packed or FP8
-  quantized,  // any float type, quantised on the way
+  rounded,    // bfloat16 for Mxfp4Rounder
+  quantized,  // any other float x that is quantised on the way
   wide,       // float16 or float32, in parts
 };
 
 constexpr Source source_of(const Product& p) {
-  return p.quantize_x                         ? Source::quantized
-         : p.x.dtype == Dtype::bfloat16       ? Source::bfloat16
-         : bits_per_element(p.x.dtype) <= 8 ? Source::narrow
-                                              : Source::wide;
+  const bool is_bfloat16 = p.x.dtype == Dtype::bfloat16;
+  if (p.quantize_x)
+    return is_bfloat16 && p.format == Format::mxfp4 && !p.x.global_scale.data ? Source::rounded : Source::quantized;
+  return is_bfloat16 ? Source::bfloat16 : bits_per_element(p.x.dtype) <= 8 ? Source::narrow : Source::wide;
 }
 
 // One part of the piece of a token that starts at `first_k`, without the global scale and in
@@ -86,12 +98,14 @@ FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token,
   const uint8_t* row = p.x.data + slice * p.x.slice_stride + token * p.x.row_stride;
   if constexpr (kSource == Source::bfloat16) {
     to_word_order(FloatPiece<Dtype::bfloat16>(row, first_k, p.k), 0, pairs);
+  } else if constexpr (kSource == Source::rounded) {
+    FloatPiece<Dtype::bfloat16> x(row, first_k, p.k);
+    const Mxfp4Rounder rounder(x);
+    const Pair scale = broadcast_half(decode_scales<Format::mxfp4, 0>(rounder.scale), 0);
+#pragma unroll
+    for (Pair& pair : x.words) pair = select_bits(kPairSigns, pair, multiply_pairs(rounder.magnitudes(pair), scale));
+    to_word_order(x, 0, pairs);
   } else if constexpr (kSource == Source::quantized) {
-    if (kFormat == Format::mxfp4 && p.x.dtype == Dtype::bfloat16 && !p.x.global_scale.data) {
-      FloatPiece<Dtype::bfloat16> x(row, first_k, p.k);
-      round_to_mxfp4(x);
-      return to_word_order(x, 0, pairs);
-    }
     const float global_scale = p.x.global_scale.at(slice, token);
     PackedPiece piece;
     with_float_piece(p.x.dtype, row, first_k, p.k, [&](const auto& x) {
@@ -126,10 +140,15 @@ FP4_DEVICE void store_interleaved(const uint32_t (&words)[kWords], uint8_t* to) 
   __syncwarp(quad_lanes);
 }
 
-// Calls `body` with the product's source as a compile-time constant.
+// Calls `body` with the product's format and source as compile-time constants.
 template <class Body>
-void with_source(const Product& p, Body body) {
-  with_constant<Source::bfloat16, Source::narrow, Source::quantized, Source::wide>(source_of(p), body);
+void with_format_and_source(const Product& p, Body body) {
+  const Source source = source_of(p);
+  if (source == Source::rounded) return body(Constant<Format::mxfp4>(), Constant<Source::rounded>());
+  with_format(p.format, [&](auto format) {
+    with_constant<Source::bfloat16, Source::narrow, Source::quantized, Source::wide>(
+        source, [&](auto constant) { body(format, constant); });
+  });
 }
 
 }  // namespace fp4::cuda

@@ -71,13 +71,16 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch a kernel");
 }
 
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
+
 // Calls `body` with `value`, which is one of those listed, as a compile-time constant.
 template <auto kFirst, auto... kOthers, class Body>
 void with_constant(decltype(kFirst) value, Body body) {
   if constexpr (sizeof...(kOthers) > 0) {
     if (value != kFirst) return with_constant<kOthers...>(value, body);
   }
-  body(std::integral_constant<decltype(kFirst), kFirst>());
+  body(Constant<kFirst>());
 }
 
 template <class Body>
@@ -85,13 +88,13 @@ void with_format(Format format, Body body) {
   with_constant<Format::nvfp4, Format::mxfp4>(format, body);
 }
 
-// Calls `body` with the entry of `kTiles` that equals `tile`, as a compile-time constant.
+// Calls `body` with the rows and tokens of `tile`, one of `kTiles`, as compile-time constants.
 template <const auto& kTiles, size_t kIndex = 0, class Body>
 void with_tile(const Tile& tile, Body body) {
   if constexpr (kIndex == std::size(kTiles)) {
     throw std::logic_error("torch_fp4: the plan names a tile that was not built");
   } else if (tile == kTiles[kIndex]) {
-    body(std::integral_constant<size_t, kIndex>());
+    body(Constant<kTiles[kIndex].rows>(), Constant<kTiles[kIndex].tokens>());
   } else {
     with_tile<kTiles, kIndex + 1>(tile, body);
   }

@@ -90,6 +90,7 @@ FP4_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
 
 // Two bfloat16 values in a register.
 using Pair = uint32_t;
+constexpr Pair kPairSigns = 0x80008000;
 
 FP4_DEVICE __nv_bfloat162 as_bfloat162(Pair pair) {
   return reinterpret_cast<const __nv_bfloat162&>(pair);

@@ -39,7 +39,7 @@ class WordOrderDecoder {
   uint4 codes_[2];
 };
 
-constexpr int kPassThreads = 128;
+constexpr int kPassThreads = 64;
 constexpr int kStageBytes = 2 * kWgmmaStageK;
 
 // Each quad converts one stage of one token. The parts of eight tokens follow each other.
@@ -69,11 +69,9 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
   const int parts = wgmma_parts(p);
   const int64_t slice_bytes = round_up(p.m, 8) * parts * bytes;
   auto* data = static_cast<uint8_t*>(scratch.allocate(p.slices * slice_bytes));
-  const Grid grid = {dim3(ceil_div(4 * p.slices * p.m * stages, kPassThreads)), kPassThreads};
-  with_format(p.format, [&](auto format) {
-    with_source(p, [&](auto source) {
-      if (!(g_knob[5] & 32)) launch<reorder_kernel<decltype(format)::value, source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts, data, knobs());
-    });
+  const Grid grid = {dim3(ceil_div(4 * p.slices * p.m * stages, kPassThreads)), kPassThreads, size_t(g_knob[5]) * 1024};
+  with_format_and_source(p, [&](auto format, auto source) {
+    launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts, data, knobs());
   });
   return {{data, Dtype::bfloat16, CodeLayout::row, slice_bytes, bytes},
           wgmma_token_rows(p), bytes, parts};
@@ -86,9 +84,8 @@ void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Qu
   using namespace sm90;
   const TokenRows x = reorder_x(p, scratch, queue);
   with_format(p.format, [&](auto format) {
-    with_tile<kWgmmaTiles>(plan.tile, [&](auto index) {
-      constexpr Tile kTile = kWgmmaTiles[index()];
-      using S = Shape<Kernel::wgmma, kTile.rows, kTile.tokens>;
+    with_tile<kWgmmaTiles>(plan.tile, [&](auto rows, auto tokens) {
+      using S = Shape<Kernel::wgmma, rows(), tokens()>;
       launch_pipeline<Bfloat16Math<decltype(format)::value, S, WordOrderDecoder>>(p, x, plan, {}, queue);
     });
   });

@@ -13,7 +13,7 @@ namespace sm90 {
 namespace {
 
 #ifndef FB
-#define FB 70
+#define FB 999
 #endif
 constexpr Format kMxfp4 = Format::mxfp4;
 
@@ -104,10 +104,23 @@ FP4_DEVICE uint32_t top_of_token(const Product& p, int slice, int token, float g
   }
 }
 
+// Times 2^-112, a bfloat16 has the bits of an E5M2 at the bottom of its exponent.
+FP4_DEVICE void round_to_e5m2(const FloatPiece<Dtype::bfloat16>& x, uint32_t top, uint32_t (&fours)[kPiece / 4]) {
+  const Mxfp4Rounder rounder(x);
+  const uint32_t drop = top - rounder.scale;
+  const Pair factor = drop > kLargestDrop ? 0 : power_of_two_pair(kTopScaleLog2 - 112 - int(drop));
+  const auto upper_bytes = [&](Pair pair) {
+    return select_bits(kPairSigns, pair, multiply_pairs(rounder.magnitudes(pair), factor) << 3);
+  };
+#pragma unroll
+  for (int i = 0; i < kPiece / 4; ++i)
+    fours[i] = permute_bytes(upper_bytes(x.words[2 * i]), upper_bytes(x.words[2 * i + 1]), 0x7531);
+}
+
 // In step j of a stage, lane t of a quad multiplies word j of piece t: its first four codes with
 // bytes 4t on of the step's 32, and its last four with bytes 16 + 4t on. So chunk i of a stage's
 // 16-byte chunks gets the i-th four elements of each piece.
-template <Dtype kDtype>
+template <Dtype kDtype, bool kRounded>
 FP4_DEVICE void prepare_token(const Product& p, const Prepared& out, uint32_t index) {
   const int slice = index / uint32_t(p.m), token = index % uint32_t(p.m);
   const float global_scale = p.x.global_scale.at(slice, token);
@@ -118,6 +131,8 @@ FP4_DEVICE void prepare_token(const Product& p, const Prepared& out, uint32_t in
     uint32_t fours[kPiece / 4];
     if constexpr (kDtype == Dtype::e4m3) {
       memcpy(fours, FloatPiece<kDtype>(p.x.row(slice, token), k, p.k).words, sizeof(fours));
+    } else if constexpr (kRounded) {
+      round_to_e5m2(FloatPiece<kDtype>(p.x.row(slice, token), k, p.k), top, fours);
     } else {
       PackedPiece piece;
       if constexpr (kDtype == Dtype::e2m1) {
@@ -134,7 +149,7 @@ FP4_DEVICE void prepare_token(const Product& p, const Prepared& out, uint32_t in
 }
 
 // A block takes one token, or a few weight rows.
-template <Dtype kDtype>
+template <Dtype kDtype, bool kRounded = false>
 __global__ void __launch_bounds__(kPassThreads)
     prepare_kernel(const __grid_constant__ Product p, Prepared out, uint32_t weight_blocks) {
   let_next_kernel_start();
@@ -142,7 +157,7 @@ __global__ void __launch_bounds__(kPassThreads)
   if (blockIdx.x < weight_blocks) {
     prepare_weight_rows(p, out, blockIdx.x * kPassRows);
   } else {
-    prepare_token<kDtype>(p, out, blockIdx.x - weight_blocks);
+    prepare_token<kDtype, kRounded>(p, out, blockIdx.x - weight_blocks);
   }
 }
 
@@ -155,8 +170,13 @@ Prepared prepare(const Product& p, Scratch& scratch, const Queue& queue) {
   out.w_factors = out.x_factors + tokens;
   out.w_tops = reinterpret_cast<uint8_t*>(out.w_factors + rows);
   const uint32_t weight_blocks = ceil_div(rows, kPassRows);
+  const Grid grid = {dim3(weight_blocks + tokens), kPassThreads};
+  if (source_of(p) == Source::rounded) {
+    launch<prepare_kernel<Dtype::bfloat16, true>>(queue, grid, p, out, weight_blocks);
+    return out;
+  }
   with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::e4m3, Dtype::e2m1>(p.x.dtype, [&](auto dtype) {
-    launch<prepare_kernel<dtype()>>(queue, {dim3(weight_blocks + tokens), kPassThreads}, p, out, weight_blocks);
+    launch<prepare_kernel<dtype()>>(queue, grid, p, out, weight_blocks);
   });
   return out;
 }
@@ -195,7 +215,7 @@ class Fp8Math {
 
   static FP4_DEVICE void accumulate(const Product& p, const Arguments& arguments, const Work& work,
                                     RingReader<S>& ring, Scales& scales, float (&sums)[S::kTokens / 8][4]) {
-    constexpr int kBatch = S::kConsumerRegisters - S::kTokens >= FB ? 4 : S::kConsumerRegisters - S::kTokens >= 56 ? 2 : 1;
+    constexpr int kBatch = S::kConsumerRegisters - S::kTokens >= FB ? 2 : 1;
     uint32_t tops[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -227,9 +247,8 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
   ready.x.global_scale = {prepared.x_factors, p.m, 1};
   ready.w.global_scale = {prepared.w_factors, p.n, 1};
   const int interval = g_knob[4] ? g_knob[4] : 4;
-  with_tile<kWgmmaFp8Tiles>(plan.tile, [&](auto index) {
-    constexpr Tile kTile = kWgmmaFp8Tiles[index()];
-    using S = Shape<Kernel::wgmma_fp8, kTile.rows, kTile.tokens>;
+  with_tile<kWgmmaFp8Tiles>(plan.tile, [&](auto rows, auto tokens) {
+    using S = Shape<Kernel::wgmma_fp8, rows(), tokens()>;
     if (p.x.dtype == Dtype::e4m3) {
       launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, {prepared.w_tops, interval}, queue);
     } else {

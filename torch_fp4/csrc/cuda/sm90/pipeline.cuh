@@ -55,7 +55,7 @@ FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& 
       }
     }
   });
-  let_next_kernel_start();
+  if (kn.v[2] == 2) let_next_kernel_start();
 }
 
 // Adds up the parts of x. The results come first; returns how many there are.
@@ -89,11 +89,8 @@ FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, uint32_t
 
     const int count = fold_parts(sums, S::kTakesParts ? in.parts : 1);
     const int first_token = uint32_t(work.first_token) / S::kTokens * 8 * count + threadIdx.x % 4 * 2;
-    if (S::kTeams == 1 && s.k_split.value == 1) {
-      store(first_token, sums, count);
-    } else {
-      reduce_and_store<S>(sums, count, shared, s.k_split, store, first_token);
-    }
+    if (kn.v[2] == 3) let_next_kernel_start();
+    reduce_and_store<S>(sums, count, shared, s.k_split, store, first_token);
   });
   if (threadIdx.x == 0) TR(8);
   if (s.sharers > 1) meet_cluster();  // the other block may still release stages here
@@ -107,9 +104,9 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   const uint32_t shared = __cvta_generic_to_shared(shared_bytes);
   const Knobs& kn = in.kn;
   if (threadIdx.x == 0) TR(3);
-  const int producer = warp_uniform(threadIdx.x / kWarpSize) - S::kConsumers / kWarpSize;
-  if (producer == 0) init_barriers<S>(shared, in.schedule.sharers);
-  if (producer == 1) in.w.prefetch_map(), in.x.prefetch_map();
+  const int warp = warp_uniform(threadIdx.x / kWarpSize), producer = warp - S::kConsumers / kWarpSize;
+  if (producer == 3) in.w.prefetch_map(), in.x.prefetch_map();
+  init_barriers<S>(shared, warp, in.schedule.sharers);
   __syncthreads();
   if (in.schedule.sharers > 1) meet_cluster();
 

@@ -1,8 +1,5 @@
-// Adds up the sums of a block's teams and of a cluster's blocks, in a fixed order.
-//
-// The warps that hold the same 16 rows deal their fragments round the blocks. Each sends them to
-// their owner, into the ring that is now idle, and the owner's teams share the adding and storing.
-// The copies report to an mbarrier: a fence across the cluster would cost a microsecond.
+// Adds up the sums of a block's teams and of a cluster's blocks, in a fixed order. Both steps go
+// through the ring, which is idle by then.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -11,50 +8,92 @@
 
 namespace fp4::cuda::sm90 {
 
-// Only the first `count` fragments matter.
-template <class S>
-FP4_DEVICE void reduce_and_store(const float (&sums)[S::kTokens / 8][4], int count, uint32_t shared,
-                                 const Divisor& k_split, const FragmentStore& store, int first_token) {
-  constexpr int kSlotBytes = S::kTeamThreads * sizeof(float4);
-  const int blocks = k_split.value, rank = rank_in_cluster(), sources = blocks * S::kTeams;
-  const int warp = warp_uniform(threadIdx.x % S::kTeamThreads / kWarpSize);
-  const uint32_t inbox = shared + threadIdx.x % S::kTeamThreads * sizeof(float4);
-  const uint32_t own_slot = inbox + (rank * S::kTeams + S::team()) * kSlotBytes;
-  // Fragment i goes to block i + warp, round and round, so that all blocks get a share.
-  const int first_owned = k_split.remainder(rank + warp * (blocks - 1));
-  const int owned = k_split.quotient(count - first_owned + blocks - 1);
+constexpr int kFragmentBytes = 4 * sizeof(float);
 
-  if (blocks == 1) {
-    sync_consumers<S>();
+FP4_DEVICE void add_shared(float (&sums)[4], uint32_t address) {
+  const uint4 v = load_shared(address);
 #pragma unroll
-    for (int i = 0; i < S::kTokens / 8; ++i) store_shared(own_slot + i * S::kTeams * kSlotBytes, sums[i]);
-    sync_consumers<S>();
-  } else {
-    const uint32_t barrier = shared + S::kInboxBarriers + 8 * warp;
-    if (S::team() == 0 && threadIdx.x % kWarpSize == 0)
-      arrive_expecting(barrier, owned * sources * kWarpSize * sizeof(float4));
-    meet_cluster();
+  for (int i = 0; i < 4; ++i) sums[i] += __uint_as_float((&v.x)[i]);
+}
+
+// Team j ends up with the j-th share of the fragments.
+template <class S, int kShare>
+FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared, float (&share)[kShare][4]) {
+  constexpr int kSlotBytes = S::kTeamThreads * kFragmentBytes;
 #pragma unroll
-    for (int i = 0; i < S::kTokens / 8; ++i) {
-      if (i < count)
-        send_to_block(k_split.remainder(i + warp), own_slot + k_split.quotient(i) * sources * kSlotBytes, barrier, sums[i]);
+  for (int i = 0; i < S::kFragments; ++i)
+    store_shared(shared + threadIdx.x * kFragmentBytes + i * S::kTeams * kSlotBytes, sums[i]);
+  sync_consumers<S>();
+  const uint32_t first = shared + threadIdx.x % S::kTeamThreads * kFragmentBytes + S::team() * kShare * S::kTeams * kSlotBytes;
+#pragma unroll
+  for (int i = 0; i < kShare * S::kTeams; ++i) add_shared(share[i / S::kTeams], first + i * kSlotBytes);
+}
+
+// The same warp of every block deals its fragments round the blocks, and each stores what it is
+// dealt. The copies report to an mbarrier: a fence across the cluster would cost a microsecond.
+template <class S, int kCount>
+FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, uint32_t shared,
+                                     const Divisor& blocks, const FragmentStore& store, int first_token) {
+  constexpr int kHand = kCount >= 8 ? 2 : 1;  // fragments dealt at a time
+  constexpr int kSlotBytes = S::kConsumers * kFragmentBytes;
+  constexpr int kInbox = S::kTeams > 1 ? S::kFragments * kSlotBytes : 0;  // past the teams' sums
+  static_assert(kInbox + (kCount / kHand + S::kMaxSplit - 1) * kHand * kSlotBytes <= S::kRingBytes);
+  const int rank = rank_in_cluster(), warp = warp_uniform(threadIdx.x / kWarpSize);
+  const auto slot = [&](int round, int source, int i) {
+    return shared + kInbox + threadIdx.x * kFragmentBytes + ((round * blocks.value + source) * kHand + i) * kSlotBytes;
+  };
+  // Hand h goes to block h + warp, round and round.
+  const int hands = ceil_div(count, kHand), first_own = blocks.remainder(rank + warp * (blocks.value - 1));
+  const int rounds = blocks.quotient(hands - first_own + blocks.value - 1);
+  const uint32_t barrier = shared + S::kInboxBarriers + 8 * warp;
+  if (is_elected()) arrive_expecting(barrier, rounds * (blocks.value - 1) * kHand * kWarpSize * kFragmentBytes);
+
+#pragma unroll
+  for (int hand = 0; hand < kCount / kHand; ++hand) {
+    if (hand >= hands) break;
+    const int owner = blocks.remainder(hand + warp);
+#pragma unroll
+    for (int i = 0; i < kHand; ++i) {
+      const uint32_t to = slot(blocks.quotient(hand), rank, i);
+      owner == rank ? store_shared(to, sums[hand * kHand + i]) : send_to_block(owner, to, barrier, sums[hand * kHand + i]);
     }
-    wait_for_phase(barrier, 0);
   }
+  wait_for_phase(barrier, 0);
 
 #pragma unroll 1
-  for (int i = S::team(); i < owned; i += S::kTeams) {
-    float total[1][4] = {};
-#pragma unroll 2
-    for (int block = 0; block < blocks; ++block) {
+  for (int round = 0, hand = first_own; round < rounds; ++round, hand += blocks.value) {
+    float total[kHand][4] = {};
+#pragma unroll 1
+    for (int source = 0; source < blocks.value; ++source) {
 #pragma unroll
-      for (int team = 0; team < S::kTeams; ++team) {
-        const uint4 v = load_shared(inbox + (i * sources + block * S::kTeams + team) * kSlotBytes);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) total[0][j] += __uint_as_float((&v.x)[j]);
-      }
+      for (int i = 0; i < kHand; ++i) add_shared(total[i], slot(round, source, i));
     }
-    store(first_token + 8 * (first_owned + i * blocks), total);
+    store(first_token + 8 * kHand * hand, total, min(count - kHand * hand, kHand));
+  }
+}
+
+// Only the first `count` fragments matter.
+template <class S>
+FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, uint32_t shared,
+                                 const Divisor& blocks, const FragmentStore& store, int first_token) {
+  if (blocks.value > 1) {
+    meet_cluster();
+  } else if (S::kTeams > 1) {
+    sync_consumers<S>();
+  }
+  const auto finish = [&](auto& own, int count, int first_token) {
+    if (blocks.value == 1) return store(first_token, own, count);
+    add_blocks_and_store<S>(own, count, shared, blocks, store, first_token);
+  };
+  if constexpr (S::kTeams == 1) {
+    finish(sums, count, first_token);
+  } else {
+    constexpr int kShare = ceil_div(S::kFragments, S::kTeams);
+    float share[kShare][4] = {};
+    add_teams<S>(sums, shared, share);
+    const int first = S::team() * kShare;
+    if (first >= count) return;
+    finish(share, min(count - first, kShare), first_token + 8 * first);
   }
 }
 

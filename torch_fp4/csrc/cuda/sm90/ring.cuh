@@ -16,6 +16,8 @@ constexpr int kTokenBoxBytes = 128;
 template <Kernel kKernel, int kTileRows, int kTileTokens>
 struct Shape {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens;
+  static constexpr int kFragments = kTokens / 8;
+  static constexpr int kMaxSplit = wgmma_max_split({kRows, kTokens});
   // A team has a warpgroup for every 64 rows. Teams take turns along k.
   static constexpr int kTeamThreads = kRows / kGroupRows * kGroupThreads;
   static constexpr int kTeams = wgmma_teams(kKernel, {kRows, kTokens});
@@ -36,10 +38,8 @@ struct Shape {
   static constexpr int kRingBytes = kStages * kStageBytes;
   // The ring is followed by a full and an empty barrier for each stage, then those of the reduction.
   static constexpr int kInboxBarriers = kRingBytes + 16 * kStages;
-  static constexpr int kSharedBytes = kInboxBarriers + 8 * kTeamThreads / kWarpSize;
+  static constexpr int kSharedBytes = kInboxBarriers + 8 * kConsumers / kWarpSize;
   static_assert(kStages >= 3 && kStages >= 2 * kTeams && kStageBytes % 1024 == 0);
-  static_assert((kTokens / 8 + kWgmmaMaxSplit - 1) * kConsumers * sizeof(float4) <= kRingBytes,
- "the reduction reuses the ring");
 
   // The producer's warpgroup hands most of its registers to the consumers.
   static constexpr int kProducerRegisters = 32;
@@ -61,15 +61,17 @@ FP4_DEVICE uint4 load_codes(uint32_t codes, int row, int piece) {
 }
 
 // A stage is empty once `sharers` blocks, which copy tokens into each other's rings, have read it.
+// A warp sets up its barriers one by one, and slowly, so all warps help.
 template <class S>
-FP4_DEVICE void init_barriers(uint32_t shared, int sharers) {
-  constexpr int kTeamWarps = S::kTeamThreads / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  if (lane < S::kStages) {
-    init_barrier(shared + S::kRingBytes + 16 * lane, 1);
-    init_barrier(shared + S::kRingBytes + 16 * lane + 8, sharers * kTeamWarps);
+FP4_DEVICE void init_barriers(uint32_t shared, int warp, int sharers) {
+  constexpr int kConsumerWarps = S::kConsumers / kWarpSize;
+  static_assert(S::kStages <= S::kThreads / kWarpSize);
+  if (!is_elected()) return;
+  if (warp < S::kStages) {
+    init_barrier(shared + S::kRingBytes + 16 * warp, 1);
+    init_barrier(shared + S::kRingBytes + 16 * warp + 8, sharers * kConsumerWarps / S::kTeams);
   }
-  if (lane < kTeamWarps) init_barrier(shared + S::kInboxBarriers + 8 * lane, 1);
+  if (warp < kConsumerWarps) init_barrier(shared + S::kInboxBarriers + 8 * warp, 1);
   publish_barriers();
 }
 
