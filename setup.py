@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
@@ -19,9 +20,12 @@ class BuildLibrary(build_ext):
         # package from a Python started there, works too.
         if status := subprocess.call([sys.executable, "tools/build.py"]):
             sys.exit(status)
-        output = self.get_ext_fullpath(ext.name)
-        self.mkpath(os.path.dirname(output))
-        shutil.copy(self.get_ext_filename(ext.name), output)
+        self.mkpath(os.path.dirname(self.get_ext_fullpath(ext.name)))
+        for name in (ext.name, f"{ext.name}_hip"):  # the second exists if ROCm was found
+            built, output = Path(self.get_ext_filename(name)), Path(self.get_ext_fullpath(name))
+            output.unlink(missing_ok=True)
+            if built.exists():
+                shutil.copy(built, output)
 
 
 class WheelForAnyPython(bdist_wheel):

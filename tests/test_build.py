@@ -83,6 +83,54 @@ def test_without_a_usable_toolkit(install_nvcc, monkeypatch, capsys, release, re
         build.find_toolkit()
 
 
+@pytest.fixture
+def install_rocm(monkeypatch, tmp_path):
+    """Makes ROCM_PATH a folder with a version header, and a clang++ that does nothing."""
+    for name in ("TORCH_FP4_ROCM", "HIP_CLANG_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+
+    def install(major, clang="lib/llvm/bin/clang++"):
+        header = f"#define HIP_VERSION_MAJOR {major}\n#define HIP_VERSION_MINOR 2\n"
+        for name, text in (("include/hip/hip_version.h", header), (clang, "#!/bin/sh\n")):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        (tmp_path / clang).chmod(0o755)
+
+    return install
+
+
+def test_rocm_gets_a_library_of_its_own(install_rocm, monkeypatch):
+    install_rocm(7)
+    rocm, compiler = build.find_rocm(), build.find_compiler()
+    assert rocm.version == (7, 2)
+    main = build.main_library(compiler, build.Toolkit("nvcc", (13, 0), [build.SM90]))
+    hip = build.hip_library(compiler, rocm, main)
+    assert {source.suffix for source, _ in main.objects.values()} == {".cpp", ".cu"}
+    assert {source.suffix for source, _ in hip.objects.values()} == {".cpp", ".hip"}
+    # The libraries share objects, but none whose code depends on the back end.
+    for name, (source, words) in hip.objects.items():
+        if source.parent.name == "binding" and "FP4_WITH" in source.read_text():
+            assert name not in main.objects
+            assert "-DFP4_WITH_HIP" in words
+    monkeypatch.setenv("TORCH_FP4_ROCM", "0")
+    assert build.find_rocm() is None
+
+
+@pytest.mark.parametrize(
+    ("installed", "reason"),
+    [((6,), "older than ROCm 7"), ((7, "cc"), "clang++ was not"), (None, "version.h was not")],
+)
+def test_without_a_usable_rocm(install_rocm, monkeypatch, capsys, installed, reason):
+    if installed:
+        install_rocm(*installed)
+    assert build.find_rocm() is None
+    assert reason in capsys.readouterr().err
+    monkeypatch.setenv("TORCH_FP4_ROCM", "1")
+    with pytest.raises(build.BuildError, match="Point ROCM_PATH at"):
+        build.find_rocm()
+
+
 def test_missing_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(build.BuildError, match="no-such-compiler was not found"):

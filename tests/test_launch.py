@@ -38,9 +38,17 @@ def test_cpu_torch_is_preferred(versions, expected):
 )
 def test_the_build_suits_the_machine(monkeypatch, gpus, given, chosen):
     monkeypatch.setattr(launch.build, "find_nvcc", lambda: "nvcc")
+    monkeypatch.setattr(launch.build, "find_rocm", lambda: None)
     monkeypatch.setattr(os, "environ", dict(given))
     launch.choose_build(gpus)
     assert os.environ == given | chosen
+
+
+def test_amd_gpus_are_not_hidden(monkeypatch):
+    monkeypatch.setattr(launch.build, "find_rocm", lambda: launch.build.Rocm("", "", (7, 0)))
+    monkeypatch.setattr(os, "environ", {})
+    launch.choose_build([])
+    assert os.environ == {"TORCH_FP4_CUDA": "0"}
 
 
 def test_nvcc_is_not_fetched_for_a_driver_that_cannot_run_it(monkeypatch, tmp_path):

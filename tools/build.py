@@ -3,12 +3,13 @@
 A source's path decides how it is compiled:
 
     binding/*.cpp, cpu/**/*.cpp    for the host; *avx2.cpp and *avx512.cpp with those instructions
-    cuda/**/*.cpp                  for the host, in every build: the planner needs no CUDA header
+    cuda/**/*.cpp, hip/*.cpp       for the host, in every build: the planners need no GPU header
     cuda/**/*.cu                   by nvcc, for every chosen architecture
     cuda/sm90/**/*.cu              by nvcc, for sm_90a alone
+    hip/*.hip                      by ROCm's clang, into a second library for ROCm builds of torch
 
-Environment: TORCH_FP4_CUDA (0: CPU only; 1: fail without nvcc), TORCH_CUDA_ARCH_LIST, CUDA_HOME,
-CXX, CXXFLAGS, NVCCFLAGS and MAX_JOBS.
+Environment: TORCH_FP4_CUDA (0: no CUDA; 1: fail without nvcc), TORCH_CUDA_ARCH_LIST, CUDA_HOME,
+TORCH_FP4_ROCM (likewise), ROCM_PATH, HIP_CLANG_PATH, CXX, CXXFLAGS, NVCCFLAGS, HIPFLAGS, MAX_JOBS.
 """
 
 import argparse
@@ -22,13 +23,16 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "torch_fp4" / "csrc"
 LIBRARY = "_libtorch_fp4.so"
+HIP_LIBRARY = "_libtorch_fp4_hip.so"
 
+COMMON_FLAGS = ["-std=c++20", "-O3", f"-I{SOURCES}"]
 # Contraction would round differently on hosts with and without FMA, and change quantised bytes.
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
@@ -60,6 +64,26 @@ class Toolkit:
     nvcc: str
     version: tuple[int, int]
     architectures: list[Architecture]
+
+
+AMD_ARCHITECTURES = ("gfx942", "gfx950")
+OLDEST_ROCM = (7, 0)
+
+
+@dataclass(frozen=True)
+class Rocm:
+    home: Path
+    clang: str
+    version: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Library:
+    """`objects` gives each object's source and command by its name, in link order."""
+
+    name: str
+    linker: list[str]
+    objects: dict[str, tuple[Path, list[str]]]
 
 
 class BuildError(Exception):
@@ -98,10 +122,15 @@ def find_nvcc() -> str | None:
     return preferred or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
-def find_toolkit() -> Toolkit | None:
-    switch = os.environ.get("TORCH_FP4_CUDA", "")
+def read_switch(name: str) -> str:
+    switch = os.environ.get(name, "")
     if switch not in ("", "0", "1"):
-        raise BuildError(f"TORCH_FP4_CUDA must be 0 or 1, got {switch!r}")
+        raise BuildError(f"{name} must be 0 or 1, got {switch!r}")
+    return switch
+
+
+def find_toolkit() -> Toolkit | None:
+    switch = read_switch("TORCH_FP4_CUDA")
     if switch == "0":
         return None
     nvcc = find_nvcc()
@@ -113,7 +142,29 @@ def find_toolkit() -> Toolkit | None:
     problem = f"{nvcc} is older than CUDA 12" if nvcc else "nvcc was not found"
     if switch == "1":
         raise BuildError(f"{problem}. Point CUDA_HOME at a CUDA toolkit, 12.0 or later.")
-    print(f"torch_fp4: {problem}, so this build is for the CPU alone", file=sys.stderr)
+    print(f"torch_fp4: {problem}, so this build has no CUDA code", file=sys.stderr)
+    return None
+
+
+def find_rocm() -> Rocm | None:
+    switch = read_switch("TORCH_FP4_ROCM")
+    home = Path(os.environ.get("ROCM_PATH") or "/opt/rocm").absolute()
+    if switch == "0" or not (switch or home.exists()):
+        return None
+    header = home / "include" / "hip" / "hip_version.h"
+    text = header.read_text() if header.exists() else ""
+    release = re.search(r"HIP_VERSION_MAJOR (\d+).*?HIP_VERSION_MINOR (\d+)", text, re.DOTALL)
+    version = (int(release[1]), int(release[2])) if release else (0, 0)
+    clang = Path(os.environ.get("HIP_CLANG_PATH") or home / "lib" / "llvm" / "bin") / "clang++"
+    if version < OLDEST_ROCM:
+        problem = f"{home} is older than ROCm 7" if release else f"{header} was not found"
+    elif not shutil.which(clang):
+        problem = f"{clang} was not found"
+    else:
+        return Rocm(home, str(clang), version)
+    if switch == "1":
+        raise BuildError(f"{problem}. Point ROCM_PATH at ROCm, 7.0 or later.")
+    print(f"torch_fp4: {problem}, so this build has no code for AMD GPUs", file=sys.stderr)
     return None
 
 
@@ -136,31 +187,36 @@ def version_text(*program: str) -> str:
     return subprocess.check_output([*program, "--version"], text=True)
 
 
-def describe(compiler: list[str], toolkit: Toolkit | None) -> dict[str, object]:
-    """Return what `torch_fp4_build_info` reports."""
-    return {
-        "architectures": [arch.name for arch in toolkit.architectures] if toolkit else [],
-        "toolkit": "{}.{}".format(*toolkit.version) if toolkit else None,
+def build_info_flag(compiler: list[str], gpus: Toolkit | Rocm | None) -> str:
+    """Return the definition of what `torch_fp4_build_info` reports."""
+    names = [arch.name for arch in gpus.architectures] if isinstance(gpus, Toolkit) else []
+    fields = {
+        "architectures": AMD_ARCHITECTURES if isinstance(gpus, Rocm) else names,
+        "toolkit": "{}.{}".format(*gpus.version) if gpus else None,
         "compiler": version_text(*compiler).splitlines()[0],
     }
+    return f"-DFP4_BUILD_INFO={json.dumps(json.dumps(fields))}"
+
+
+def host_command(compiler: list[str], common: list[str]) -> list[str]:
+    extra = shlex.split(os.environ.get("CXXFLAGS", ""))
+    return [*compiler, *common, *HOST_FLAGS, "-Wall", "-Wextra", *extra]
 
 
 def compile_commands(
     compiler: list[str], toolkit: Toolkit | None
 ) -> Iterator[tuple[Path, list[str]]]:
     """Yield each source with its command, in link order."""
-    common = ["-std=c++20", "-O3", f"-I{SOURCES}"]
+    common = list(COMMON_FLAGS)
     if toolkit:
         common.append("-DFP4_WITH_CUDA")
         if SM90 in toolkit.architectures:
             common.append("-DFP4_WITH_SM90")
 
-    host = [*compiler, *common, *HOST_FLAGS, "-Wall", "-Wextra"]
-    host += shlex.split(os.environ.get("CXXFLAGS", ""))
+    host = host_command(compiler, common)
     for source in sorted(SOURCES.rglob("*.cpp")):
         if source.name == "build_info.cpp":
-            literal = json.dumps(json.dumps(describe(compiler, toolkit)))
-            yield source, [*host, f"-DFP4_BUILD_INFO={literal}"]
+            yield source, [*host, build_info_flag(compiler, toolkit)]
         elif not source.name.endswith(tuple(ISA_FLAGS)):
             yield source, host
 
@@ -194,7 +250,39 @@ def link_command(compiler: list[str], toolkit: Toolkit | None) -> list[str]:
     return [*command, f"-L{lib}"] if (lib / "libcudart_static.a").exists() else command
 
 
-def ninja_file(compiler: list[str], toolkit: Toolkit | None) -> str:
+def main_library(compiler: list[str], toolkit: Toolkit | None) -> Library:
+    objects = {
+        f"{source.relative_to(SOURCES)}.o": (source, words)
+        for source, words in compile_commands(compiler, toolkit)
+    }
+    return Library(LIBRARY, link_command(compiler, toolkit), objects)
+
+
+def hip_command(rocm: Rocm) -> list[str]:
+    """Return the command that compiles a .hip file, less the architectures."""
+    command = [rocm.clang, "-x", "hip", f"--rocm-path={rocm.home}", *COMMON_FLAGS, *HOST_FLAGS]
+    command += ["-include", "hip/hip_runtime.h", "-Wall", "-Wextra"]
+    return command + shlex.split(os.environ.get("HIPFLAGS", ""))
+
+
+def hip_library(compiler: list[str], rocm: Rocm, main: Library) -> Library:
+    """The main library's host code with the HIP back end in place of CUDA's.
+
+    It names no HIP runtime. Torch brings its own, and a second one would not know torch's streams.
+    """
+    device = [*hip_command(rocm), *(f"--offload-arch={name}" for name in AMD_ARCHITECTURES)]
+    host = host_command(compiler, [*COMMON_FLAGS, "-DFP4_WITH_HIP"])
+    own = dict.fromkeys(sorted(SOURCES.glob("hip/*.hip")), device)
+    own[SOURCES / "binding" / "call.cpp"] = host
+    own[SOURCES / "binding" / "build_info.cpp"] = [*host, build_info_flag(compiler, rocm)]
+    objects = {f"rocm/{source.name}.o": (source, words) for source, words in own.items()}
+    for name, (source, words) in main.objects.items():
+        if source.suffix == ".cpp" and source not in own:
+            objects[name] = source, words
+    return Library(HIP_LIBRARY, compiler, objects)
+
+
+def ninja_file(compiler: list[str], libraries: list[Library]) -> str:
     def path(name: Path | str) -> str:
         return re.sub(r"([$ :])", r"$\1", str(name))
 
@@ -212,17 +300,38 @@ def ninja_file(compiler: list[str], toolkit: Toolkit | None) -> str:
         "  depfile = $out.d",
         "  deps = gcc",
         "rule link",
-        f"  command = {command(link_command(compiler, toolkit))} -shared $in -o $out"
+        "  command = $linker -shared $in -o $out"
         " -Xlinker --version-script=exports.map -Xlinker --no-as-needed -L. -ltorch",
         "  description = $out",
         "build libtorch.so: stub",
     ]
-    objects = []
-    for source, words in compile_commands(compiler, toolkit):
-        objects.append(path(f"{source.relative_to(SOURCES)}.o"))
-        lines += [f"build {objects[-1]}: compile {path(source)}", f"  compiler = {command(words)}"]
-    lines.append(f"build {LIBRARY}: link {' '.join(objects)} | libtorch.so")
+    objects = {name: job for library in libraries for name, job in library.objects.items()}
+    for name, (source, words) in objects.items():
+        lines += [f"build {path(name)}: compile {path(source)}", f"  compiler = {command(words)}"]
+    for library in libraries:
+        inputs = " ".join(map(path, library.objects))
+        lines.append(f"build {library.name}: link {inputs} | libtorch.so")
+        lines.append(f"  linker = {command(library.linker)}")
     return "\n".join(lines) + "\n"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other builds out of it."""
+    import fcntl
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def run_ninja(folder: Path, compiler: list[str], libraries: list[Library]) -> bool:
+    """Return whether the libraries were built in `folder`."""
+    (folder / "build.ninja").write_text(ninja_file(compiler, libraries))
+    (folder / "exports.map").write_text("{ global: torch_fp4_*; local: *; };\n")
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    return subprocess.call([find_ninja(), "-j", jobs], cwd=folder) == 0
 
 
 def install(library: Path, output: Path) -> None:
@@ -238,22 +347,24 @@ def install(library: Path, output: Path) -> None:
 def build(output: Path, folder: Path | None) -> None:
     if sys.platform != "linux":
         raise BuildError(f"only Linux is supported, got {sys.platform}")
-    import fcntl
-
-    compiler, toolkit = find_compiler(), find_toolkit()
+    compiler, toolkit, rocm = find_compiler(), find_toolkit(), find_rocm()
+    libraries = [main_library(compiler, toolkit)]
+    if rocm:
+        libraries.append(hip_library(compiler, rocm, libraries[0]))
     # One folder per configuration, so that switching between them recompiles nothing.
     variant = "-".join(arch.name for arch in toolkit.architectures) if toolkit else "cpu"
     folder = folder or ROOT / "build" / variant
-    folder.mkdir(parents=True, exist_ok=True)
-    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (folder / "build.ninja").write_text(ninja_file(compiler, toolkit))
-        (folder / "exports.map").write_text("{ global: torch_fp4_*; local: *; };\n")
-        if subprocess.run([find_ninja(), "-j", jobs], cwd=folder, check=False).returncode:
+    with locked(folder):
+        if not run_ninja(folder, compiler, libraries):
             hint = " TORCH_FP4_CUDA=0 leaves the CUDA code out." if toolkit else ""
+            hint += " TORCH_FP4_ROCM=0 leaves the HIP code out." if rocm else ""
             raise BuildError(f"the build failed; the compiler's output is above.{hint}")
         install(folder / LIBRARY, output)
+        hip_output = output.with_stem(f"{output.stem}_hip")
+        if rocm:
+            install(folder / HIP_LIBRARY, hip_output)
+        else:
+            hip_output.unlink(missing_ok=True)  # it would hide the newer library
 
 
 def main() -> None:

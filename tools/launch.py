@@ -140,7 +140,8 @@ def choose_build(capabilities: list[str]) -> None:
     if not os.environ.get("TORCH_FP4_CUDA"):
         os.environ["TORCH_FP4_CUDA"] = "1" if capabilities else "0"
     if os.environ["TORCH_FP4_CUDA"] == "0":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that programs choose the CPU
+        if not build.find_rocm():  # which obeys this variable too
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that programs choose the CPU
     elif os.environ["TORCH_FP4_CUDA"] == "1":
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", ";".join(capabilities))
         if not build.find_nvcc():

@@ -1,4 +1,4 @@
-"""Loads the native library, which registers the CPU and CUDA kernels as it loads."""
+"""Loads the native library, which registers the CPU and GPU kernels as it loads."""
 
 import ctypes
 import json
@@ -20,10 +20,15 @@ class BuildInfo:
     toolkit: str | None
     compiler: str
 
+    @property
+    def is_hip(self) -> bool:
+        return any(name.startswith("gfx") for name in self.architectures)
+
     def __str__(self) -> str:
         if self.toolkit is None:
             return f"CPU only; {self.compiler}"
-        return f"CUDA {self.toolkit} for {', '.join(self.architectures)}; {self.compiler}"
+        platform = "ROCm" if self.is_hip else "CUDA"
+        return f"{platform} {self.toolkit} for {', '.join(self.architectures)}; {self.compiler}"
 
 
 def _load(path: Path) -> ctypes.CDLL:
@@ -47,8 +52,12 @@ def _load(path: Path) -> ctypes.CDLL:
         ) from error
 
 
-_default_path = Path(__file__).with_name("_libtorch_fp4.so")
-library = _load(Path(os.environ.get("TORCH_FP4_LIBRARY") or _default_path).absolute())
+def _default_path() -> Path:
+    hip = Path(__file__).with_name("_libtorch_fp4_hip.so")
+    return hip if torch.version.hip and hip.exists() else hip.with_name("_libtorch_fp4.so")
+
+
+library = _load(Path(os.environ.get("TORCH_FP4_LIBRARY") or _default_path()).absolute())
 
 
 def build_info() -> BuildInfo:

@@ -1,4 +1,4 @@
-"""Prints and forces the plans of the CUDA back end. It needs no GPU, and is not stable."""
+"""Prints and forces the plans of the CUDA and HIP back ends. It needs no GPU, and is not stable."""
 
 import ctypes
 from collections.abc import Iterator
@@ -13,8 +13,12 @@ from torch_fp4 import _native
 class Card(NamedTuple):
     """What the planner knows of a GPU. The capability is that of the code which runs there."""
 
-    capability: int
+    capability: int  # for AMD, the number after "gfx"
     sm_count: int
+
+    @property
+    def is_amd(self) -> bool:
+        return self.capability >= 900
 
 
 CARDS = {
@@ -23,6 +27,8 @@ CARDS = {
     "h100": Card(90, 132),
     "b200": Card(100, 148),
     "rtx5090": Card(120, 170),
+    "mi300x": Card(942, 304),
+    "mi355x": Card(950, 256),
 }
 
 # In the order of the enumerations in csrc/core.
@@ -36,6 +42,10 @@ _forced = ""
 def current_card() -> Card:
     """The card of torch's current device."""
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    if torch.version.hip:
+        # Any other card is refused by the first call on it.
+        gfx = 950 if device.gcnArchName.startswith("gfx950") else 942
+        return Card(gfx, device.multi_processor_count)
     built = {int(name.strip("sm_af")) for name in _native.build_info().architectures}
     capability = 10 * device.major
     return Card(capability if capability in built else 80, device.multi_processor_count)
@@ -58,12 +68,12 @@ def describe(
         return "nothing to launch"
     kinds = _X_KINDS.index(x), quantize_x, _SCALE_LAYOUTS.index(scale_layout)
     sizes = slices, m, n, k
-    return _text("torch_fp4_describe_plan", *card, _FORMATS.index(format), *sizes, *kinds)
+    return _text(card, "describe_plan", *card, _FORMATS.index(format), *sizes, *kinds)
 
 
 def kernels(card: Card) -> list[str]:
     """Each kernel and tile that the card can run, as words for `force`."""
-    return _text("torch_fp4_list_kernels", card.capability).splitlines()
+    return _text(card, "list_kernels", card.capability).splitlines()
 
 
 @contextmanager
@@ -83,16 +93,18 @@ def force(plan: str) -> Iterator[None]:
 
 def _select(plan: str) -> bool:
     global _forced
-    function = _native.library["torch_fp4_force_plan"]
-    function.restype = ctypes.c_bool
-    accepted = bool(function(plan.encode()))
+    accepted = False
+    for symbol in ("torch_fp4_force_plan", "torch_fp4_hip_force_plan"):
+        function = _native.library[symbol]
+        function.restype = ctypes.c_bool
+        accepted |= function(plan.encode())
     if accepted:
         _forced = plan
     return accepted
 
 
-def _text(symbol: str, *numbers: int) -> str:
-    function = _native.library[symbol]
+def _text(card: Card, name: str, *numbers: int) -> str:
+    function = _native.library[f"torch_fp4_hip_{name}" if card.is_amd else f"torch_fp4_{name}"]
     function.restype = ctypes.c_char_p
     text: bytes = function(*map(ctypes.c_int64, numbers))
     return text.decode()

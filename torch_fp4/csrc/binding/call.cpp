@@ -4,14 +4,22 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "hip/backend.h"
 
 namespace fp4::binding {
 namespace {
 
-#ifdef FP4_WITH_CUDA
-constexpr bool kWithCuda = true;
+// Torch calls AMD's GPUs CUDA devices too, so a library has one back end for them or the other.
+#if defined(FP4_WITH_HIP)
+namespace gpu = hip;
 #else
-constexpr bool kWithCuda = false;
+namespace gpu = cuda;
+#endif
+
+#if defined(FP4_WITH_CUDA) || defined(FP4_WITH_HIP)
+constexpr bool kWithGpu = true;
+#else
+constexpr bool kWithGpu = false;
 #endif
 
 void parallel_for(int64_t count, int64_t grain, cpu::Context::Body body, void* state) {
@@ -28,11 +36,12 @@ cpu::Context cpu_context(Scratch& scratch) {
 
 Call::Call(Device device) : device_(device) {
   if (device.is_cpu()) return;
-  if (!kWithCuda)
+  if (!kWithGpu)
     throw std::runtime_error(
         "torch_fp4 was built without CUDA, and got a CUDA tensor. Install the CUDA toolkit, put "
         "nvcc on PATH or set CUDA_HOME, and run `TORCH_FP4_CUDA=1 pip install .` in the source "
-        "folder; or move the tensors to the CPU.");
+        "folder; for an AMD GPU, set ROCM_PATH and TORCH_FP4_ROCM=1 instead. Or move the tensors "
+        "to the CPU.");
   if (!aoti_torch_get_current_cuda_stream)
     throw std::runtime_error(
         "torch_fp4 cannot reach this torch's CUDA streams. Install a CUDA build of torch.");
@@ -54,17 +63,17 @@ void* Call::allocate(size_t bytes) {
 
 void Call::run(const Product& product, int64_t streams) {
   if (device_.is_cpu()) return cpu::multiply(product, cpu_context(*this));
-  if constexpr (kWithCuda) cuda::multiply(product, streams, {device_.index, stream_, *this});
+  if constexpr (kWithGpu) gpu::multiply(product, streams, {device_.index, stream_, *this});
 }
 
 void Call::run(const Quantization& problem) {
   if (device_.is_cpu()) return cpu::quantize(problem, cpu_context(*this));
-  if constexpr (kWithCuda) cuda::quantize(problem, {device_.index, stream_, *this});
+  if constexpr (kWithGpu) gpu::quantize(problem, {device_.index, stream_, *this});
 }
 
 void Call::run(const Dequantization& problem) {
   if (device_.is_cpu()) return cpu::dequantize(problem, cpu_context(*this));
-  if constexpr (kWithCuda) cuda::dequantize(problem, {device_.index, stream_, *this});
+  if constexpr (kWithGpu) gpu::dequantize(problem, {device_.index, stream_, *this});
 }
 
 }  // namespace fp4::binding

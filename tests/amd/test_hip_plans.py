@@ -1,0 +1,69 @@
+"""The HIP planner, and the choice of library. Neither needs ROCm."""
+
+import pytest
+import torch
+from test_contest import MM_SHAPES
+
+from torch_fp4 import _native, _plan
+
+MI355X, MI300X = _plan.CARDS["mi355x"], _plan.CARDS["mi300x"]
+
+
+def plan(*problem, card=MI355X, **options):
+    unit, *words = _plan.describe(*problem, card=card, **options).split()
+    settings = (word.split("=") for word in words)
+    return {"unit": unit} | {key: int(text) if text.isdigit() else text for key, text in settings}
+
+
+@pytest.mark.parametrize(("m", "n", "k"), MM_SHAPES)
+def test_small_mxfp4_products_fill_the_card(m, n, k):
+    chosen = plan("mxfp4", m, n, k, quantize_x=True)
+    assert (chosen["unit"], chosen["x"]) == ("scaled", "bfloat16")
+    assert MI355X.sm_count / 2 < chosen["blocks"] <= 4 * MI355X.sm_count
+    # A second launch pays only where K is long and the tiles are few.
+    assert (chosen["k_split"] > 1) == (k > 4096)
+
+
+def test_large_products_convert_x_once():
+    for options in ({}, {"quantize_x": True}, {"x": "packed"}):
+        chosen = plan("mxfp4", 4096, 4096, 4096, **options)
+        assert (chosen["x"], chosen["tokens"], chosen["k_split"]) == ("staged", 128, 1)
+
+
+@pytest.mark.parametrize(
+    ("format", "x", "card", "unit"),
+    [
+        ("mxfp4", "packed", MI355X, "scaled"),
+        ("mxfp4", "packed", MI300X, "bf16"),
+        ("nvfp4", "packed", MI355X, "bf16"),
+        ("mxfp4", "bfloat16", MI355X, "bf16"),
+        ("mxfp4", "fp8", MI355X, "bf16"),
+    ],
+)
+def test_the_scaled_unit_takes_mxfp4_times_mxfp4(format, x, card, unit):
+    assert plan(format, 16, 4096, 4096, x=x, card=card)["unit"] == unit
+
+
+def test_a_description_can_be_forced():
+    usual = plan("nvfp4", 1, 64, 4096)
+    forced = "bf16 x=staged rows=128 tokens=128 k_split=4 blocks=4"
+    with _plan.force(forced):
+        assert _plan.describe("nvfp4", 1, 64, 4096, card=MI355X) == forced
+    with _plan.force("scaled x=packed rows=32 tokens=16"):
+        assert plan("nvfp4", 1, 64, 4096) == usual
+
+
+@pytest.mark.parametrize("text", ["scaled", "bf16 x=staged rows=64 tokens=16 k_split=many"])
+def test_an_unknown_plan_is_refused(text):
+    with pytest.raises(ValueError, match="plan: expected"), _plan.force(text):
+        pass
+
+
+@pytest.mark.parametrize("hip", [None, "7.1"])
+@pytest.mark.parametrize("is_built", [False, True])
+def test_rocm_torch_gets_the_hip_library(monkeypatch, tmp_path, hip, is_built):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(_native, "__file__", str(tmp_path / "_native.py"))
+    if is_built:
+        (tmp_path / "_libtorch_fp4_hip.so").touch()
+    assert _native._default_path().stem.endswith("_hip") == bool(hip and is_built)

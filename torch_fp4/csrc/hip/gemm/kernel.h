@@ -1,0 +1,200 @@
+// The GEMM family: any m, n and k, on either matrix unit. gemv is its case of one token.
+//
+// A block makes a tile of the result from a range of stages along k. Only one wave needs a given
+// weight, so weights go from memory straight to the registers that the MFMA reads. All four need
+// x, so it goes through two buffers in LDS. Both are loaded a stage ahead of the arithmetic.
+// With few tokens the weights' bandwidth is the limit; with many, the matrix unit.
+#pragma once
+
+#include <utility>
+
+#include "hip/gemm/feeds.h"
+#include "hip/gemm/staging.h"
+
+namespace fp4::hip {
+
+template <class MatrixUnit, Tile kTile>
+union SharedMemory {
+  Stage<MatrixUnit, kTile> stages[2];
+  Floats sums[kBlockWaves][kTile.waves_split_k ? kTile.wave_row_groups() : 1][kWaveSize];
+};
+
+// One wave's share of a tile: some groups of weight rows, against all the tokens.
+template <class MatrixUnit, Tile kTile, class Row>
+class WaveTile {
+  static constexpr int kRowGroups = kTile.wave_row_groups();
+  static constexpr int kTokenGroups = kTile.token_groups();
+  static constexpr int kSteps = kTile.wave_steps();
+
+ public:
+  struct Weights {
+    typename Row::Piece pieces[kSteps][kRowGroups];
+  };
+
+  FP4_DEVICE WaveTile(const Job& job, const Place& place)
+      : first_row_(int64_t(place.row_tile) * kTile.rows +
+                   (kTile.waves_split_k ? 0 : wave() * kRowGroups * kGroupRows)),
+        first_step_(kTile.waves_split_k ? wave() * kSteps : 0) {
+#pragma unroll
+    for (int r = 0; r < kRowGroups; ++r) {
+      const int64_t row = first_row_ + r * kGroupRows + lane_row();
+      rows_[r] = Row(job.w, place.slice, std::min(row, job.n - 1));
+    }
+  }
+
+  FP4_DEVICE Weights load_weights(uint32_t stage, uint32_t parts, int64_t k) const {
+    Weights weights;
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s) {
+      const uint32_t piece = lane_piece((stage * kTile.steps + first_step_ + s) / parts);
+#pragma unroll
+      for (int r = 0; r < kRowGroups; ++r) weights.pieces[s][r] = rows_[r](piece, k);
+    }
+    return weights;
+  }
+
+  FP4_DEVICE void accumulate(const Weights& weights, const Stage<MatrixUnit, kTile>* stage) {
+#pragma unroll
+    for (int s = 0; s < kSteps; ++s) {
+      typename MatrixUnit::Piece w[kRowGroups];
+#pragma unroll
+      for (int r = 0; r < kRowGroups; ++r) w[r] = MatrixUnit::prepare(weights.pieces[s][r]);
+#pragma unroll
+      for (int t = 0; t < kTokenGroups; ++t) {
+        const auto x = stage->fragments[first_step_ + s][t].get();
+#pragma unroll
+        for (int r = 0; r < kRowGroups; ++r)
+          sums_[r][t] = MatrixUnit::multiply(w[r], x, sums_[r][t]);
+      }
+    }
+  }
+
+  FP4_DEVICE void finish(const Job& job, const Place& place,
+                         SharedMemory<MatrixUnit, kTile>& shared) {
+#pragma unroll
+    for (int i = 0; i < kRowGroups * kTokenGroups; ++i)
+      pin(sums_[i / kTokenGroups][i % kTokenGroups]);
+    if constexpr (kTile.waves_split_k) {
+      add_up_waves(job, place, shared);
+    } else {
+#pragma unroll
+      for (int r = 0; r < kRowGroups; ++r) store_group(job, place, r, sums_[r]);
+    }
+  }
+
+ private:
+  // Wave r finishes row group r. The order of its additions is fixed.
+  FP4_DEVICE void add_up_waves(const Job& job, const Place& place,
+                               SharedMemory<MatrixUnit, kTile>& shared) const {
+    static_assert(kTokenGroups == 1 && kRowGroups <= kBlockWaves);
+    __syncthreads();  // the sums take the stages' place
+#pragma unroll
+    for (int r = 0; r < kRowGroups; ++r) shared.sums[wave()][r][lane()] = sums_[r][0];
+    __syncthreads();  // every wave's sums are there
+    if (wave() >= kRowGroups) return;
+    Floats total[1] = {};
+#pragma unroll
+    for (const auto& sums : shared.sums) total[0] += sums[wave()][lane()];
+    store_group(job, place, wave(), total);
+  }
+
+  FP4_DEVICE void store_group(const Job& job, const Place& place, int group,
+                              const Floats (&sums)[kTokenGroups]) const {
+    const int64_t first_column = first_row_ + group * kGroupRows + lane() / kGroupRows * 4;
+    const int64_t first_token = int64_t(place.token_tile) * kTile.tokens + lane_row();
+    const Epilogue::Columns columns = job.epilogue.columns(place.out_slice, first_column);
+#pragma unroll
+    for (int t = 0; t < kTokenGroups; ++t)
+      job.epilogue(columns, first_token + t * kGroupRows, sums[t]);
+  }
+
+  int64_t first_row_;
+  int first_step_;
+  Row rows_[kRowGroups];
+  Floats sums_[kRowGroups][kTokenGroups] = {};
+};
+
+// Tells the compiler that the buffers differ. It would otherwise wait for the copy into one before
+// it reads the other.
+template <class Buffer, class Body>
+FP4_DEVICE void with_distinct(const Buffer* __restrict__ full, Buffer* __restrict__ empty,
+                              Body body) {
+  body(full, empty);
+}
+
+template <class MatrixUnit, Tile kTile, Feed kFeed>
+__global__ void __launch_bounds__(kBlockThreads, /*waves on a SIMD=*/2) gemm_kernel(Job job) {
+  if constexpr (MatrixUnit::kExists) {
+    auto& shared = *reinterpret_cast<SharedMemory<MatrixUnit, kTile>*>(lds);
+    const Place place(job);
+    const uint32_t parts = kFeed == Feed::staged && MatrixUnit::kUnit == Unit::bf16 ? job.parts : 1;
+    using WeightRow = std::conditional_t<kFeed == Feed::staged, AnyPackedRow<MatrixUnit::kFormat>,
+                                         PackedRow<MatrixUnit::kFormat>>;
+    FeedOf<MatrixUnit, kTile, kFeed> feed(job, place);
+    WaveTile<MatrixUnit, kTile, WeightRow> tile(job, place);
+
+    int current = 0;
+    feed.start(place.first_stage, &shared.stages[current]);
+    auto weights = tile.load_weights(place.first_stage, parts, job.k);
+    keep_order();
+    feed.finish(&shared.stages[current]);
+    __syncthreads();  // the first stage is whole
+
+    for (uint32_t next = place.first_stage + 1; next < place.end_stage; ++next, current ^= 1) {
+      with_distinct(&shared.stages[current], &shared.stages[current ^ 1],
+                    [&](auto* full, auto* empty) __attribute__((always_inline)) {
+                      feed.start(next, empty);
+                      const auto next_weights = tile.load_weights(next, parts, job.k);
+                      keep_order();
+                      tile.accumulate(weights, full);
+                      keep_order();
+                      feed.finish(empty);
+                      weights = next_weights;
+                    });
+      __syncthreads();  // the buffers change roles
+    }
+    tile.accumulate(weights, &shared.stages[current]);
+    tile.finish(job, place, shared);
+  }
+}
+
+template <class MatrixUnit, size_t kIndex>
+void launch_if_planned(Job job, const Plan& plan, hipStream_t stream) {
+  constexpr Variant kVariant = kVariants[kIndex];
+  if constexpr (kVariant.unit == MatrixUnit::kUnit) {
+    constexpr size_t kLdsBytes = sizeof(SharedMemory<MatrixUnit, kVariant.tile>);
+    static_assert(kLdsBytes <= 64 * 1024, "all that gfx942 has");
+    if (plan.variant != kVariant) return;
+    for (; job.first_block < plan.blocks; job.first_block += job.blocks) {
+      job.blocks = std::min(plan.blocks - job.first_block, kMaxGridBlocks);
+      launch(gemm_kernel<MatrixUnit, kVariant.tile, kVariant.feed>, job.blocks, kLdsBytes, stream,
+             job);
+    }
+  }
+}
+
+template <class MatrixUnit>
+void launch_gemm(const Product& p, const Plan& plan, const Epilogue& epilogue, Scratch& scratch,
+                 hipStream_t stream) {
+  const bool is_staged = plan.variant.feed == Feed::staged;
+  const Job job = {.m = p.m,
+                   .n = p.n,
+                   .k = p.k,
+                   .parts = uint32_t(plan.parts),
+                   .token_tiles = uint32_t(plan.token_tiles),
+                   .row_tiles = uint32_t(plan.row_tiles),
+                   .k_split = uint32_t(plan.k_split),
+                   .stages = uint32_t(plan.stages),
+                   .stages_per_block = uint32_t(plan.stages_per_block()),
+                   .first_block = 0,
+                   .blocks = 0,
+                   .staged_x = is_staged ? stage_x<MatrixUnit>(p, plan, scratch, stream) : nullptr,
+                   .x = p.x,
+                   .w = p.w,
+                   .epilogue = epilogue};
+  [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
+    (launch_if_planned<MatrixUnit, kIndices>(job, plan, stream), ...);
+  }(std::make_index_sequence<std::size(kVariants)>());
+}
+
+}  // namespace fp4::hip

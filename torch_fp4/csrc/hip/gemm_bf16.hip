@@ -1,0 +1,14 @@
+// Every product that the scaled MFMA cannot take: NVFP4, wider x, and all on gfx942.
+#include "hip/gemm/kernel.h"
+#include "hip/kernels.h"
+
+namespace fp4::hip {
+
+void launch_bf16(const Product& p, const Plan& plan, const Epilogue& epilogue, Scratch& scratch,
+                 hipStream_t stream) {
+  const auto launch_format = p.format == Format::nvfp4 ? launch_gemm<Bf16Unit<Format::nvfp4>>
+                                                       : launch_gemm<Bf16Unit<Format::mxfp4>>;
+  launch_format(p, plan, epilogue, scratch, stream);
+}
+
+}  // namespace fp4::hip

@@ -1,0 +1,20 @@
+// The launchers. Each is defined in the file of its kernel.
+#pragma once
+
+#include "hip/common/epilogue.h"
+#include "hip/common/launch.h"
+#include "hip/plan.h"
+
+namespace fp4::hip {
+
+// Both need k > 0, and run the plan's pass over x first if it has one.
+void launch_scaled(const Product&, const Plan&, const Epilogue&, Scratch&, hipStream_t);
+void launch_bf16(const Product&, const Plan&, const Epilogue&, Scratch&, hipStream_t);
+
+// Finishes a product from its [slices, k_split, m, partial_columns] partial sums.
+void launch_reduce(const Product&, const float* partials, int k_split, hipStream_t);
+
+void launch_quantize(const Quantization&, hipStream_t);
+void launch_dequantize(const Dequantization&, hipStream_t);
+
+}  // namespace fp4::hip

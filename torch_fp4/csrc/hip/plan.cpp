@@ -1,0 +1,148 @@
+#include "hip/plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <limits>
+#include <stdexcept>
+
+namespace fp4::hip {
+namespace {
+
+constexpr int kMaxSplit = 16;
+constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
+
+// The cost model counts cycles of a compute unit. Its figures come from the cards' nominal rates
+// and from instruction counts: none has been measured.
+constexpr double kMemoryLatency = 1200;
+constexpr double kExtraLaunch = 4500;
+constexpr double kMemoryBytesPerCycle = 11;  // a compute unit's share
+constexpr double kCacheBytesPerCycle = 48;
+constexpr double kMfmaCycles = 16;
+constexpr double kQuantizeCycles = 300;  // for a fragment
+constexpr double kStoreCycles = 150;     // for 16 by 16 results
+
+bool is_w4a4(const Product& p) { return p.quantize_x || p.x.dtype == Dtype::e2m1; }
+
+bool can_serve(const Variant& variant, const Product& p, const Card& card) {
+  const bool scaled = variant.unit == Unit::scaled;
+  if (!has_unit(card, variant.unit)) return false;
+  if (scaled && !(p.format == Format::mxfp4 && is_w4a4(p))) return false;
+  if (variant.feed == Feed::staged) return true;
+  if (p.k % kPieceK != 0) return false;
+  if (variant.feed == Feed::packed) return p.x.dtype == Dtype::e2m1;
+  // The conversion instruction divides by powers of two only, and so by no global scale.
+  return p.x.dtype == Dtype::bfloat16 && p.quantize_x == scaled && !p.x.global_scale.data;
+}
+
+Plan make_plan(const Variant& variant, const Product& p, int k_split) {
+  const Tile tile = variant.tile;
+  const bool is_wide = !is_w4a4(p) && p.x.dtype != Dtype::e4m3;
+  const int parts = !is_wide || p.x.dtype == Dtype::bfloat16 ? 1
+                    : p.x.dtype == Dtype::float16            ? 2
+                                                             : 3;
+  const int64_t token_tiles = ceil_div(p.m, tile.tokens), row_tiles = ceil_div(p.n, tile.rows);
+  const int64_t stages = ceil_div(parts * ceil_div(p.k, kStepK), tile.steps);
+  const int64_t blocks = p.slices * token_tiles * row_tiles * k_split;
+  return {variant, parts, token_tiles, row_tiles, stages, k_split, blocks};
+}
+
+// What one stage keeps a compute unit busy for, by arithmetic or by its loads.
+double stage_cycles(const Variant& variant, const Product& p, const Card& card) {
+  const Tile tile = variant.tile;
+  const bool scaled = variant.unit == Unit::scaled;
+  const bool decodes_at_once = card.gfx == 950 && p.format == Format::mxfp4;
+  const double decode = scaled ? 0 : decodes_at_once ? 80 : 300;
+  const double multiply = kMfmaCycles * (scaled ? 1 : card.gfx == 950 ? 4 : 8);
+  const double convert = variant.feed == Feed::packed               ? decode
+                         : variant.feed == Feed::bfloat16 && scaled ? kQuantizeCycles
+                                                                    : 0;
+  const double arithmetic =
+      tile.wave_steps() * tile.wave_row_groups() * (decode + tile.token_groups() * multiply) +
+      tile.token_groups() * convert;
+  const bool loads_codes = variant.feed == Feed::packed || (scaled && variant.feed == Feed::staged);
+  const double bytes =
+      tile.steps * kStepK * (0.5 * tile.rows + (loads_codes ? 0.5 : 2) * tile.tokens);
+  return std::max(arithmetic, bytes / kCacheBytesPerCycle);
+}
+
+double estimate_cycles(const Plan& plan, const Product& p, const Card& card) {
+  const Tile tile = plan.variant.tile;
+  // Blocks that share a compute unit hide each other's latency, as far as their registers allow.
+  const int64_t blocks_per_unit = ceil_div(plan.blocks, card.compute_units);
+  const int64_t rounds = ceil_div(blocks_per_unit, tile.tokens > 32 ? 2 : 4);
+  const double stage = stage_cycles(plan.variant, p, card);
+  const double stores = kStoreCycles * tile.wave_row_groups() * tile.token_groups();
+  const double busy = blocks_per_unit * (plan.stages_per_block() * stage + stores);
+  const double waiting = rounds * (plan.stages_per_block() * kMemoryLatency + stage + stores);
+
+  const double memory_rate = kMemoryBytesPerCycle * card.compute_units;
+  const double slices = p.slices;
+  double cycles = std::max({busy, waiting, slices * p.n * p.k / 2 / memory_rate});
+  if (plan.variant.feed == Feed::staged)
+    cycles += kExtraLaunch + slices * p.m * p.k * 2 * plan.parts / memory_rate;
+  if (plan.k_split > 1)
+    cycles += kExtraLaunch + slices * p.m * p.n * plan.k_split * 2 * sizeof(float) / memory_rate;
+  return cycles;
+}
+
+struct alignas(8) Forced {
+  int variant = -1;  // none
+  int k_split = 0;   // any
+};
+std::atomic<Forced> forced_plan;
+
+}  // namespace
+
+Plan choose_plan(const Product& p, const Card& card) {
+  const Forced forced = forced_plan.load(std::memory_order_relaxed);
+  const bool obeys = forced.variant >= 0 && can_serve(kVariants[forced.variant], p, card);
+  Plan best = {};
+  double least = std::numeric_limits<double>::infinity();
+  for (const Variant& variant : kVariants) {
+    if (obeys ? variant != kVariants[forced.variant] : !can_serve(variant, p, card)) continue;
+    for (int k_split = 1; k_split <= kMaxSplit; ++k_split) {
+      const Plan plan = make_plan(variant, p, k_split);
+      if (k_split > plan.stages || plan.blocks > kMaxBlocks) break;
+      if ((k_split - 1) * plan.stages_per_block() >= plan.stages) continue;  // an empty block
+      if (obeys && k_split == forced.k_split) return plan;
+      if (const double cycles = estimate_cycles(plan, p, card); cycles < least)
+        best = plan, least = cycles;
+    }
+  }
+  if (best.blocks == 0)
+    throw std::runtime_error("torch_fp4: the product has more than 2^31 tiles. Split its batch.");
+  return best;
+}
+
+std::string name_of(const Variant& variant) {
+  constexpr const char* kFeeds[] = {" x=bfloat16", " x=packed", " x=staged"};
+  return std::string(variant.unit == Unit::scaled ? "scaled" : "bf16") + kFeeds[int(variant.feed)] +
+         " rows=" + std::to_string(variant.tile.rows) +
+         " tokens=" + std::to_string(variant.tile.tokens);
+}
+
+std::string describe(const Plan& plan) {
+  return name_of(plan.variant) + " k_split=" + std::to_string(plan.k_split) +
+         " blocks=" + std::to_string(plan.blocks);
+}
+
+bool force_plan(std::string_view text) {
+  constexpr std::string_view kSplit = " k_split=";
+  const std::string_view name = text.substr(0, text.find(kSplit));
+  Forced forced;
+  if (!text.empty()) {
+    const Variant* found = std::ranges::find(kVariants, name, name_of);
+    if (found == std::end(kVariants)) return false;
+    forced.variant = int(found - kVariants);
+  }
+  if (name != text) {
+    const std::string_view number = text.substr(name.size() + kSplit.size());
+    std::from_chars(number.data(), number.data() + number.size(), forced.k_split);
+    if (forced.k_split < 1) return false;
+  }
+  forced_plan = forced;
+  return true;
+}
+
+}  // namespace fp4::hip

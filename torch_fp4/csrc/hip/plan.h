@@ -1,0 +1,107 @@
+// Which member of the GEMM family serves a product. Host code that needs no GPU.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/problem.h"
+
+namespace fp4::hip {
+
+constexpr int kWaveSize = 64;
+constexpr int kBlockWaves = 4;  // one for each SIMD of a compute unit
+constexpr int kBlockThreads = kBlockWaves * kWaveSize;
+constexpr int kChiplets = 8;
+
+// A lane holds a piece of one row. A wave holds a fragment: a group of rows by a step along k.
+constexpr int kPieceK = 32;
+constexpr int kGroupRows = 16;
+constexpr int kStepPieces = kWaveSize / kGroupRows;
+constexpr int kStepK = kStepPieces * kPieceK;
+
+struct Card {
+  int gfx;  // 942 or 950
+  int compute_units;
+};
+
+enum class Unit : uint8_t {
+  scaled,  // gfx950's block-scaled MFMA, on MXFP4 codes as they are
+  bf16,    // the bfloat16 MFMA, on decoded values
+};
+
+// How x reaches LDS. The first two need k to be whole pieces.
+enum class Feed : uint8_t {
+  bfloat16,  // through the block's registers, where it is quantised for the scaled unit
+  packed,    // likewise, and is decoded for the bf16 unit
+  staged,    // a pass of its own makes fragments of any x, and blocks copy them directly
+};
+
+// What a block works on. Its waves divide the weight rows, or else the steps of each stage.
+struct Tile {
+  int rows, tokens;
+  int steps;  // in a stage: what lies between two barriers
+  bool waves_split_k;
+
+  constexpr int token_groups() const { return tokens / kGroupRows; }
+  constexpr int wave_row_groups() const {
+    return rows / kGroupRows / (waves_split_k ? 1 : kBlockWaves);
+  }
+  constexpr int wave_steps() const { return steps / (waves_split_k ? kBlockWaves : 1); }
+  constexpr bool operator==(const Tile&) const = default;
+};
+
+struct Variant {
+  Unit unit;
+  Feed feed;
+  Tile tile;
+
+  constexpr bool operator==(const Variant&) const = default;
+};
+
+// Every kernel that is built; those of the bf16 unit, for both formats.
+inline constexpr Variant kVariants[] = {
+    {Unit::scaled, Feed::bfloat16, {16, 16, 4, true}},
+    {Unit::scaled, Feed::bfloat16, {32, 16, 4, true}},
+    {Unit::scaled, Feed::bfloat16, {64, 16, 4, false}},
+    {Unit::scaled, Feed::bfloat16, {128, 32, 4, false}},
+    {Unit::scaled, Feed::packed, {32, 16, 4, true}},
+    {Unit::scaled, Feed::packed, {64, 32, 4, false}},
+    {Unit::scaled, Feed::staged, {64, 16, 4, false}},
+    {Unit::scaled, Feed::staged, {64, 64, 4, false}},
+    {Unit::scaled, Feed::staged, {128, 128, 2, false}},
+    {Unit::bf16, Feed::bfloat16, {32, 16, 4, true}},
+    {Unit::bf16, Feed::bfloat16, {64, 16, 4, false}},
+    {Unit::bf16, Feed::packed, {64, 16, 4, true}},
+    {Unit::bf16, Feed::staged, {64, 16, 4, false}},
+    {Unit::bf16, Feed::staged, {64, 64, 2, false}},
+    {Unit::bf16, Feed::staged, {128, 128, 1, false}},
+};
+
+struct Plan {
+  Variant variant;
+  int parts;  // the bfloat16 values whose sum is one element of x; each repeats the weight's step
+  int64_t token_tiles, row_tiles, stages;
+  int k_split;  // blocks that share a tile; above 1, a second launch adds their sums
+  int64_t blocks;
+
+  constexpr int64_t stages_per_block() const { return ceil_div(stages, k_split); }
+};
+
+// The forced plan if it can serve the product, or else the one with the lowest estimate. k > 0.
+Plan choose_plan(const Product& p, const Card& card);
+
+// For example "scaled x=bfloat16 rows=64 tokens=16".
+std::string name_of(const Variant& variant);
+
+// The name, and for example " k_split=7 blocks=231".
+std::string describe(const Plan& plan);
+
+constexpr bool has_unit(const Card& card, Unit unit) {
+  return unit == Unit::bf16 || card.gfx == 950;
+}
+
+// Forces a variant in every thread, given its name or a description; an empty text ends that.
+// Returns false, and changes nothing, for any other text.
+bool force_plan(std::string_view text);
+
+}  // namespace fp4::hip
