@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_fp4 import _native
+from torch_fp4 import _native, _routes
 
 
 class Card(NamedTuple):
@@ -80,13 +80,14 @@ def kernels(card: Card) -> list[str]:
 def force(plan: str) -> Iterator[None]:
     """Prefers plans whose description has all these words, in every thread, within the block.
 
-    A product that no such plan can serve keeps its usual one.
+    A product that no such plan can serve keeps its usual one. None takes a vendor's route.
     """
     previous = _forced
     if not plan.strip() or not _select(plan):
         raise ValueError(f"plan: expected words such as 'mma rows=32 k_split=4', got {plan!r}")
     try:
-        yield
+        with _routes.mode("off"):
+            yield
     finally:
         _select(previous)
 

@@ -10,9 +10,10 @@ import mmap
 
 import pytest
 import torch
+from test_contest import MM_SHAPES, mm_problem
 from vocabulary import KINDS, assert_equal, each_of, run_into
 
-from torch_fp4 import _native, _plan
+from torch_fp4 import _native, _plan, contest
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
@@ -26,6 +27,7 @@ elif _native.build_info().is_hip and torch.cuda.is_available():
 else:
     pytest.skip("there is no AMD GPU; tests/amd/simulate.py has a model", allow_module_level=True)
 
+on_gfx950 = pytest.mark.skipif(CARD.capability != 950, reason="gfx942 has no scaled MFMA")
 on_model = pytest.mark.skipif(not ON_MODEL, reason="it needs the wavefront model")
 
 
@@ -110,7 +112,15 @@ def test_renumbered_blocks_make_every_tile(token_tiles, row_tiles):
     operands.assert_close(out)
 
 
-@pytest.mark.skipif(CARD.capability != 950, reason="gfx942 has no scaled MFMA")
+@on_gfx950
+@pytest.mark.parametrize("shape", MM_SHAPES, ids=str)
+def test_contest_shapes_with_shuffled_weights(monkeypatch, shape):
+    monkeypatch.setattr(torch.version, "hip", torch.version.hip or "7.0")
+    operands, data = mm_problem(*shape, DEVICE)
+    operands.assert_close(contest.mxfp4_mm(data))
+
+
+@on_gfx950
 def test_fused_quantiser_chooses_every_scale_as_the_reference_does():
     """The block maxima are every bfloat16 value of the exact range; w is the identity."""
     largest = torch.arange((127 - 29) << 7, (127 + 33) << 7, dtype=torch.int16).view(torch.bfloat16)

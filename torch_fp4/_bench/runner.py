@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from torch_fp4 import _cpu, _plan
+from torch_fp4 import _cpu, _plan, _routes
 from torch_fp4._bench import humming_rival, timing, trials
 from torch_fp4._bench.groups import Row
 from torch_fp4._bench.report import OURS, Result
@@ -28,7 +28,20 @@ RIVALS = ("floor", "copy", "bf16", "float32", "humming")
 GPU_ONLY_RIVALS = ("floor", "humming")
 
 
+def route_of(case: Case, capability: int) -> str | None:
+    if not (case.quantize_x or case.x == "packed"):
+        return None
+    has_epilogue = case.w_global_scale or case.x_global_scale or case.bias
+    bare = case.result_dtype == torch.bfloat16 and not has_epilogue
+    sizes = case.m, case.n, case.k
+    return _routes.choose(
+        capability, case.format, *sizes, w_layout=case.w_layout, bare_bfloat16=bare
+    )
+
+
 def describe_plan(case: Case, card: _plan.Card) -> str:
+    if route := route_of(case, card.capability):
+        return f"{route} route"
     return _plan.describe(
         case.format,
         case.m,

@@ -76,7 +76,9 @@ def requested_products(arguments: argparse.Namespace) -> list[Case]:
 
 def usable_gpus() -> list[torch.device]:
     """The GPUs that both torch and this build can use."""
-    count = torch.cuda.device_count() if _native.build_info().architectures else 0
+    build = _native.build_info()
+    suits_torch = build.architectures and build.is_hip == bool(torch.version.hip)
+    count = torch.cuda.device_count() if suits_torch else 0
     return [torch.device("cuda", index) for index in range(count)]
 
 

@@ -1,16 +1,18 @@
-"""Test every kernel that this machine can run against a float64 reference."""
+"""Test every kernel and route that this machine can run against a float64 reference."""
 
 import argparse
 import contextlib
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
-from torch_fp4 import _cpu, _plan
+from torch_fp4 import _cpu, _plan, _routes
+from torch_fp4._bench.runner import route_of
 from torch_fp4._cli import arguments as shared
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import FLOAT_KINDS, Case, Operands
@@ -32,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
             for kernel, selection in _kernels(device):
                 with selection:
                     failures += _run_checks(f"{device} {kernel}", checks)
+            failures += _check_routes(device)
     print(f"{failures} checks FAILED" if failures else "All checks passed")
     return 1 if failures else 0
 
@@ -43,8 +46,25 @@ def _kernels(device: torch.device) -> Iterator[tuple[str, _Selection]]:
             yield isa, _cpu.force_isa(isa)
     else:
         yield "as planned", contextlib.nullcontext()
-        for plan in _plan.kernels(_plan.current_card()):
+        card = _plan.current_card()
+        for plan in _plan.kernels(card):
             yield plan, _plan.force(plan)
+        if card.is_amd:
+            split = f"{_plan.kernels(card)[-1]} k_split=2"
+            yield split, _plan.force(split)
+
+
+def _check_routes(device: torch.device) -> int:
+    """Runs each route that is not turned off on the cases it can serve, at any M."""
+    capability, failures = _routes.capability_of(device), 0
+    for route in _routes.names(capability):
+        with _routes.mode("always"):
+            cases = [case for case in _route_cases() if route_of(case, capability) == route]
+            checks: _Checks = {
+                str(case): partial(_check_route, case.build(device)) for case in cases
+            }
+            failures += _run_checks(f"{device} {route} route", checks)
+    return failures
 
 
 def _run_checks(label: str, checks: _Checks) -> int:
@@ -77,6 +97,17 @@ def _cases() -> Iterator[Case]:
     yield Case("mxfp4", 8, 64, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
 
 
+def _route_cases() -> Iterator[Case]:
+    shapes = [(1, 256, 1024, 3), (37, 144, 608, None), (300, 272, 512, 2)]
+    for format, w_layout in (("nvfp4", "row"), ("mxfp4", "row"), ("mxfp4", "aiter")):
+        for shape, layout in itertools.product(shapes, reference.SCALE_LAYOUTS[format]):
+            vary = partial(Case, format, *shape, w_layout=w_layout, w_scale_layout=layout)
+            yield vary(quantize_x=True)
+            yield vary(x="packed", x_scale_layout=layout)
+            yield vary(x="packed", out_dtype=torch.float16)
+            yield vary(quantize_x=True, w_global_scale="row", x_global_scale="tensor", bias="row")
+
+
 def _product_checks(device: torch.device) -> _Checks:
     return {str(case): partial(_check_product, case.build(device)) for case in _cases()}
 
@@ -86,6 +117,18 @@ def _check_product(operands: Operands) -> None:
     operands.assert_close(result)
     if not torch.equal(operands.run(), result):
         raise AssertionError("a second call gave other bits")
+    if operands.case.slices:
+        operands.assert_close(operands.run(streams=2))
+
+
+def _check_route(operands: Operands) -> None:
+    # A route that fails only warns, and the result then comes from our own kernels.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", _routes.RouteWarning)
+        _check_product(operands)
+    for warning in caught:
+        if warning.category is _routes.RouteWarning:
+            raise AssertionError(str(warning.message))
 
 
 def _conversion_checks(device: torch.device) -> _Checks:
@@ -93,6 +136,8 @@ def _conversion_checks(device: torch.device) -> _Checks:
     for format, (name, dtype) in itertools.product(reference.RULES, FLOAT_KINDS.items()):
         x = Case(format, 133, 1, 352, x=name).build(device).x
         x[0], x[1, 5], x[2, 40] = 0, math.nan, math.inf
+        if device.type != "cpu":
+            checks[f"quantize-{format}-{name}-search"] = partial(_check_search, x, format)
         for layout in reference.SCALE_LAYOUTS[format]:
             for rule in reference.RULES[format]:
                 check = partial(_check_quantize, x, format, layout, rule)
@@ -107,6 +152,12 @@ def _check_quantize(x: torch.Tensor, format: str, layout: str, rule: str) -> Non
     global_scale = reference.nvfp4_global_scale(x) if format == "nvfp4" else None
     actual = torch.ops.fp4.quantize(x, format, global_scale, rule=rule, scale_layout=layout)
     reference.assert_quantized(actual, x, format, global_scale, rule, layout)
+
+
+def _check_search(x: torch.Tensor, format: str) -> None:
+    here, on_cpu = (torch.ops.fp4.quantize(each, format, rule="search") for each in (x, x.cpu()))
+    if not all(torch.equal(ours.cpu(), theirs) for ours, theirs in zip(here, on_cpu, strict=True)):
+        raise AssertionError("the bytes differ from the CPU's")
 
 
 def _check_dequantize(operands: Operands, dtype: torch.dtype) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import torch_fp4
-from torch_fp4 import _cpu, _native, _plan
+from torch_fp4 import _cpu, _native, _plan, _routes
 from torch_fp4._bench.runner import describe_plan
 from torch_fp4._cli import arguments as shared
 
@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not cases:
         for kernel in _plan.kernels(card) if card else _cpu.isas():
             print(f"  {kernel}")
+        for route in _routes.names(card.capability) if card else ():
+            print(f"  {route} route")
     return 0
 
 
@@ -50,8 +52,9 @@ def versions() -> dict[str, str]:
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        found["humming-kernels"] = importlib.metadata.version("humming-kernels")
+    for package in ("humming-kernels", "amd-aiter"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
     return found
 
 
@@ -59,6 +62,8 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cpu":
         return f"{_cpu_name()}, {_cpu.isa()}, {torch.get_num_threads()} threads"
     card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return f"{card.name}, {card.gcnArchName}, {card.multi_processor_count} CUs"
     return f"{card.name}, sm_{card.major}{card.minor}, {card.multi_processor_count} SMs"
 
 
@@ -70,8 +75,10 @@ def _cpu_name() -> str:
 
 
 def _why_no_gpu() -> str:
-    if torch.version.cuda is None:
-        return "none: this torch has no CUDA support"
+    if torch.version.cuda is None and torch.version.hip is None:
+        return "none: this torch has no CUDA or ROCm support"
     if not torch.cuda.is_available():
         return "none: torch finds no GPU"
+    if torch.version.hip:
+        return "none: torch_fp4 was built without ROCm; set ROCM_PATH and install it again"
     return "none: torch_fp4 was built without CUDA; put nvcc on the PATH and install it again"

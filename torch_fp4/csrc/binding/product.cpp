@@ -1,6 +1,7 @@
 // fp4::gemm, fp4::gemv and their .out forms. gemv differs only in the shapes that it takes.
 
 #include "binding/overlap.h"
+#include "binding/routing.h"
 #include "binding/views.h"
 
 namespace fp4::binding {
@@ -149,6 +150,10 @@ void multiply(const Arguments& args, const Checked& checked, int64_t streams, co
   const Tensor staging =
       in_place ? Tensor() : Tensor::empty(out.sizes(), out.dtype(), out.device());
   product.out = in_place ? *in_place : *view_output(staging, x_rows);
+  const std::initializer_list<const Tensor*> inputs = {
+      &args.x,   &args.w, &args.w_scale, &args.x_scale, &args.w_global_scale, &args.x_global_scale,
+      &args.bias};
+  if (take_route(product, inputs, out, streams)) return;
   call.run(product, streams);
   if (staging) out.copy_from(staging);
 }

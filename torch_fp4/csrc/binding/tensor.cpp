@@ -102,6 +102,8 @@ Tensor Tensor::empty(Dims sizes, ScalarType dtype, Device device) {
   return Tensor(handle);
 }
 
+AtenTensorHandle Tensor::new_handle() const { return read(aoti_torch_new_tensor_handle, handle_); }
+
 bool Tensor::is_contiguous() const { return read(aoti_torch_is_contiguous, handle_); }
 
 const uint8_t* Tensor::data() const {
@@ -117,9 +119,7 @@ void Tensor::copy_from(const Tensor& source) const {
 }
 
 Tensor Tensor::view_as_bytes() const {
-  // The dispatcher takes over the handle that it is given.
-  StableIValue stack[] = {StableIValue(read(aoti_torch_new_tensor_handle, handle_)),
-                          StableIValue(to_torch(ScalarType::uint8))};
+  StableIValue stack[] = {StableIValue(new_handle()), StableIValue(to_torch(ScalarType::uint8))};
   check(torch_call_dispatcher("aten::view", "dtype", stack, kTorchAbi), "view a tensor as bytes");
   return Tensor(AtenTensorHandle(stack[0]));
 }

@@ -93,6 +93,9 @@ class Tensor {
   explicit operator bool() const { return handle_ != nullptr; }
   AtenTensorHandle release() { return std::exchange(handle_, nullptr); }
 
+  // A second owner of the tensor, for the dispatcher, which takes over the handles it is given.
+  AtenTensorHandle new_handle() const;
+
   ScalarType dtype() const { return facts_.dtype; }
   Device device() const { return facts_.device; }
   size_t dim() const { return facts_.sizes.size(); }

@@ -1,0 +1,142 @@
+"""Routes through vendors' libraries: torch's on Blackwell, and aiter on gfx950.
+
+The native kernels keep the dispatch key. They ask once what a device offers, choose by the rules in
+csrc/routes, and call back here. Both routes are tested against stand-ins, and neither has run on
+its hardware.
+"""
+
+import ctypes
+import enum
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from torch_fp4 import _native
+from torch_fp4._formats import FORMATS, SCALE_LAYOUTS
+from torch_fp4._routes import aiter, scaled_mm
+from torch_fp4._routes.product import Product
+from torch_fp4.ops import library
+
+_MODES = ("auto", "always", "off")
+# By their numbers in csrc/routes/choice.h.
+_ROUTES = {1: ("scaled_mm", scaled_mm.multiply), 2: ("aiter", aiter.multiply)}
+
+
+class Offers(enum.IntFlag):
+    SCALED_MM_NVFP4 = 1
+    SCALED_MM_MXFP4 = 2
+    AITER = 4
+    AT_ANY_M = 8
+
+
+class RouteWarning(RuntimeWarning):
+    """A vendor's library refused a call."""
+
+
+_mode = os.environ.get("TORCH_FP4_ROUTES") or "auto"
+if _mode not in _MODES:
+    raise ValueError(f"TORCH_FP4_ROUTES must be auto, always or off, got {_mode!r}")
+
+
+@contextmanager
+def mode(name: str) -> Iterator[None]:
+    """Acts as TORCH_FP4_ROUTES would, in every thread, within the block."""
+    global _mode
+    previous, _mode = _mode, name
+    _native.library.torch_fp4_forget_routes()
+    try:
+        yield
+    finally:
+        _mode = previous
+        _native.library.torch_fp4_forget_routes()
+
+
+def capability_of(device: torch.device) -> int:
+    """100 for any sm_10x, 950 for gfx950, and 0 for the CPU or another AMD card."""
+    if device.type == "cpu":
+        return 0
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return 950 if card.gcnArchName.startswith("gfx950") else 0
+    return int(10 * card.major)
+
+
+def offers(capability: int) -> Offers:
+    found = Offers(0)
+    if _mode == "off":
+        return found
+    if capability in (100, 120):
+        found |= Offers.SCALED_MM_NVFP4
+    if capability == 100 and scaled_mm.has_mxfp4():
+        found |= Offers.SCALED_MM_MXFP4
+    if capability == 950 and aiter.is_installed():
+        found |= Offers.AITER
+    return found | Offers.AT_ANY_M if found and _mode == "always" else found
+
+
+def names(capability: int) -> list[str]:
+    """The routes that such a card has here."""
+    found = offers(capability)
+    bits = {"scaled_mm": Offers.SCALED_MM_NVFP4, "aiter": Offers.AITER}
+    return [name for name, bit in bits.items() if bit in found]
+
+
+def choose(
+    capability: int, format: str, m: int, n: int, k: int, *, w_layout: str, bare_bfloat16: bool
+) -> str | None:
+    """The route of a W4A4 product. `bare_bfloat16`: of that dtype, with no global scale or bias."""
+    numbers = offers(capability), list(FORMATS).index(format), m, n, k
+    flags = w_layout == "aiter", bare_bfloat16
+    route = _native.library.torch_fp4_choose_route(*map(ctypes.c_int64, (*numbers, *flags)))
+    return _ROUTES[route][0] if route else None
+
+
+def _offered_routes(index: int) -> int:
+    device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
+    return int(offers(capability_of(device)))
+
+
+def _take_route(
+    x: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    x_scale: Tensor | None,
+    w_global_scale: Tensor | None,
+    x_global_scale: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor,
+    route: int,
+    format: int,
+    w_scale_layout: int,
+    x_scale_layout: int,
+    streams: int,
+) -> bool:
+    name, multiply = _ROUTES[route]
+    layouts = list(SCALE_LAYOUTS.values())
+    product = Product(
+        *(x, w, w_scale, x_scale, w_global_scale, x_global_scale, bias, out),
+        list(FORMATS.values())[format],
+        layouts[w_scale_layout],
+        layouts[x_scale_layout],
+        streams,
+    )
+    try:
+        multiply(product)
+    except Exception as error:  # what a library refuses varies with its version and its build
+        warnings.warn(
+            f"torch_fp4: the {name} route failed, so torch_fp4's own kernels serve this product. "
+            f"TORCH_FP4_ROUTES=off stops it from being tried. {type(error).__name__}: {error}",
+            RouteWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+for _kernel, _mutated in ((_offered_routes, ()), (_take_route, ("out",))):
+    library.define(_kernel.__name__ + torch.library.infer_schema(_kernel, mutates_args=_mutated))
+    library.impl(_kernel.__name__, _kernel, "CompositeExplicitAutograd")
