@@ -8,8 +8,6 @@
 #include "cuda/kernels.cuh"
 
 namespace fp4::cuda {
-unsigned long long* g_trace;
-int g_knob[8] = {3, 3, 2};
 namespace {
 
 __global__ void probe_kernel() {}

@@ -30,13 +30,13 @@ struct Cells {
   }
 };
 
-template <Format kFormat, Dtype kDtype>
+template <Format kFormat, Dtype kDtype, bool kSearch>
 __global__ void __launch_bounds__(kThreads)
     quantize_kernel(const __grid_constant__ Quantization q, Cells cells) {
   cells.visit([&](int64_t slice, int64_t row, int64_t cell) {
     const int64_t first_k = cell * kPiece;
     const PackedPiece piece =
-        quantize_piece<kFormat>(FloatPiece<kDtype>(q.x.row(slice, row), first_k, q.k), q.rule,
+        quantize_piece<kFormat, kSearch>(FloatPiece<kDtype>(q.x.row(slice, row), first_k, q.k), q.rule,
                                 q.x.global_scale.at(slice, row));
     uint8_t* codes = q.codes + ((slice * q.rows + row) * q.k + first_k) / 2;
     uint8_t* scales = &q.scales.at(slice, row, cell * kScalesPerPiece<kFormat>);
@@ -101,24 +101,19 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// `out` is [slices, parts, m, k].
 template <Format kFormat, Source kSource>
-__global__ void __launch_bounds__(kThreads)
-    widen_kernel(const __grid_constant__ Product p, Cells cells, int parts, uint4* out) {
+__global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__ Product p, Cells cells, uint4* out) {
   cells.visit([&](int64_t slice, int64_t token, int64_t cell) {
     const int64_t first_k = cell * kPiece;
-#pragma unroll 1
-    for (int part = 0; part < parts; ++part) {
-      Pair pairs[kPiece / 2];
-      load_activations<kFormat, kSource>(p, slice, token, first_k, part, pairs);
-      uint4* piece = out + ((((slice * parts + part) * p.m + token) * p.k + first_k) >> 3);
+    Pair pairs[kPiece / 2];
+    load_activations<kFormat, kSource>(p, slice, token, first_k, 0, pairs);
+    uint4* piece = out + (((slice * p.m + token) * p.k + first_k) >> 3);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        if (first_k + 8 * word == p.k) break;
-        const Pair* v = pairs + 4 * word;  // from word order back to memory order
-        piece[word] = {permute_bytes(v[0], v[1], 0x5410), permute_bytes(v[2], v[3], 0x5410),
-                       permute_bytes(v[0], v[1], 0x7632), permute_bytes(v[2], v[3], 0x7632)};
-      }
+    for (int word = 0; word < 4; ++word) {
+      if (first_k + 8 * word == p.k) break;
+      const Pair* v = pairs + 4 * word;  // from word order back to memory order
+      piece[word] = {permute_bytes(v[0], v[1], 0x5410), permute_bytes(v[2], v[3], 0x5410),
+                     permute_bytes(v[0], v[1], 0x7632), permute_bytes(v[2], v[3], 0x7632)};
     }
   });
 }
@@ -141,7 +136,8 @@ void launch_quantize(const Quantization& q, const Queue& queue) {
     check(cudaMemsetAsync(q.scales.data, 0, q.slices * padded, queue.stream), "clear the padding");
   const Cells cells = {q.slices, q.rows, ceil_div(q.k, kPiece)};
   with_types(q.format, q.x.dtype, [&](auto format, auto dtype) {
-    launch<quantize_kernel<format(), dtype()>>(queue, cells.grid(), q, cells);
+    if (q.rule == Rule::search) return launch<quantize_kernel<format(), dtype(), true>>(queue, cells.grid(), q, cells);
+    launch<quantize_kernel<format(), dtype(), false>>(queue, cells.grid(), q, cells);
   });
 }
 
@@ -153,17 +149,17 @@ void launch_dequantize(const Dequantization& d, const Queue& queue) {
 }
 
 Product widen_x(const Product& p, Scratch& scratch, const Queue& queue) {
-  const int parts = bfloat16_parts(p);
   Product wide = p;
   wide.quantize_x = false;
   wide.x.dtype = Dtype::bfloat16;
   wide.x.row_stride = 2 * p.k;
-  wide.x.slice_stride = parts * p.m * wide.x.row_stride;
+  wide.x.slice_stride = p.m * wide.x.row_stride;
   void* data = scratch.allocate(p.slices * wide.x.slice_stride);
   wide.x.data = static_cast<const uint8_t*>(data);
   const Cells cells = {p.slices, p.m, ceil_div(p.k, kPiece)};
   with_format_and_source(p, [&](auto format, auto source) {
-    launch<widen_kernel<format(), source()>>(queue, cells.grid(), p, cells, parts, static_cast<uint4*>(data));
+    if constexpr (source() == Source::rounded || source() == Source::quantized)
+    launch<widen_kernel<format(), source()>>(queue, cells.grid(), p, cells, static_cast<uint4*>(data));
   });
   return wide;
 }

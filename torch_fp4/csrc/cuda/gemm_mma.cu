@@ -12,108 +12,153 @@
 namespace fp4::cuda {
 namespace {
 
+// Within an aligned tile, every layout gives each bit of a row's number a distance of its own.
+struct RowSteps {
+  int64_t one, sixteen, thirty_two;
+
+  template <class Offset>
+  explicit RowSteps(Offset offset) : one(offset(1)), sixteen(offset(16)), thirty_two(offset(32)) {}
+
+  FP4_DEVICE int64_t to(int tile, int row) const {
+    return row * one + tile % 2 * sixteen + tile / 2 * thirty_two;
+  }
+};
+
+struct Parameters {
+  Product p;
+  RowSteps code_steps, scale_steps;
+  bool whole_pieces;  // a piece's codes are one aligned load, and so are its scales
+  int parts;
+  int64_t first_token_tile, first_slice;
+};
+
+// A lane's rows: two neighbours in each 16.
+template <Format kFormat, int kRowTiles>
+class WeightRows {
+ public:
+  FP4_DEVICE WeightRows(const Parameters& in, int64_t slice, int64_t first_row)
+      : in_(in), first_(in.p.w, slice, first_row), rows_left_(min(in.p.n - first_row, int64_t(64))) {}
+
+  FP4_DEVICE void prefetch(const PieceOffsets<kFormat>& at) const {
+    for_each_row(at, [](int, int, bool present, const PackedRow& piece) {
+      prefetch_to_l2_if(present, piece.codes), prefetch_to_l2_if(present, piece.scales);
+    });
+  }
+
+  // What lies past the end reads as zeros.
+  FP4_DEVICE void load_pieces(const PieceOffsets<kFormat>& at, PackedPiece (&w)[kRowTiles][2]) const {
+    if (in_.whole_pieces) {
+      for_each_row(at, [&](int tile, int row, bool present, const PackedRow& piece) {
+        const uint4 v = present ? load<uint4>(piece.codes) : uint4{};
+        w[tile][row] = {{v.x, v.y, v.z, v.w}, 0};
+        load_if<kScalesPerPiece<kFormat>>(present, piece.scales, w[tile][row].scales);
+      });
+    } else {
+      for_each_row(at, [&](int tile, int row, bool present, const PackedRow& piece) {
+        w[tile][row] = load_halves<kFormat>(piece, present ? at.halves : 0);
+      });
+    }
+  }
+
+ private:
+  template <class Body>
+  FP4_DEVICE void for_each_row(const PieceOffsets<kFormat>& at, Body body) const {
+    const PackedRow first = first_.plus(at.codes, at.scales);
+    const int rows = at.halves ? rows_left_ : 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) {
+      const int tile = i / 2, row = i % 2;
+      body(tile, row, 16 * tile + row < rows, first.plus(in_.code_steps.to(tile, row), in_.scale_steps.to(tile, row)));
+    }
+  }
+
+  const Parameters& in_;
+  PackedRow first_;
+  int rows_left_;
+};
+
 template <int kRowTiles, int kTokenTiles>
 constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}) * kWarpSize;
 
 template <Format kFormat, Source kSource, int kRowTiles, int kTokenTiles>
 __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
-    mma_kernel(const __grid_constant__ Product p, int parts, int64_t row_tiles, int64_t token_tiles, Knobs kn) {
+    mma_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ float4 partial_sums[];  // [warp][row tile][token tile][lane]
-  const int quad = threadIdx.x / 4, member = threadIdx.x % 4;
-  const uint32_t warp = threadIdx.y, warps = blockDim.y;
-  const int k_step = warps * kMmaWarpK, own_k = warp * kMmaWarpK + member * kPiece;
+  const Product& p = in.p;
+  const uint32_t quad = threadIdx.x / 4, member = threadIdx.x % 4, warp = threadIdx.y, warps = blockDim.y;
+  const int64_t slice = in.first_slice + blockIdx.z;
+  const int64_t first_row = int64_t(blockIdx.x) * 16 * kRowTiles + 2 * quad;
+  const int64_t first_token = (in.first_token_tile + blockIdx.y) * 8 * kTokenTiles;
 
-  const int64_t tiles = p.slices * row_tiles * token_tiles;
-  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const int64_t slice = tile / token_tiles / row_tiles;
-    const int64_t first_row = (tile / token_tiles - slice * row_tiles) * 16 * kRowTiles + 2 * quad;
-    const int64_t first_token = tile % token_tiles * 8 * kTokenTiles;
+  int64_t k = warp * kMmaWarpK + member * kPiece;
+  const WeightRows<kFormat, kRowTiles> rows(in, slice, first_row);
+  const PieceOffsets<kFormat> first_piece(p.w, k, p.k);
+  rows.prefetch(first_piece);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
 
-    // Rows and tokens past the end repeat the last one; their sums are dropped.
-    PackedRow rows[2 * kRowTiles];
-#pragma unroll
-    for (int i = 0; i < 2 * kRowTiles; ++i)
-      rows[i] = PackedRow(p.w, slice, min(first_row + i / 2 * 16 + i % 2, p.n - 1));
-    const PieceOffsets<kFormat> first(p.w, own_k, p.k);
-    PackedPiece w[kRowTiles][2];
-    const auto load_weights = [&](const PieceOffsets<kFormat>& at) {
-#pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i) w[i / 2][i % 2] = load_packed_piece(rows[i], at);
-    };
-    int64_t tokens[kTokenTiles];
-    const uint8_t* first_x[kTokenTiles];
-#pragma unroll
-    for (int j = 0; j < kTokenTiles; ++j) {
-      tokens[j] = min(first_token + 8 * j + quad, p.m - 1);
-      first_x[j] = materialize(p.x.data + slice * p.x.slice_stride + tokens[j] * p.x.row_stride + own_k * bits_per_element(p.x.dtype) / 8);
-    }
-#pragma unroll
-    for (const PackedRow& row : rows) {
-      prefetch_to_l2_if(first.halves, row.codes + first.codes);
-      prefetch_to_l2_if(first.halves, row.scales + first.scales);
-    }
-    if (kn.v[2] == 0) let_next_kernel_start();
-    wait_for_previous_kernel();
-    if (kn.v[2] == 1) let_next_kernel_start();
+  PackedPiece w[kRowTiles][2];
+  rows.load_pieces(first_piece, w);
+  // Each warp finishes a share of one row tile.
+  const FragmentStore store(p, slice, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
 
-    if (first.halves && kn.v[0]) {
-#pragma unroll
-      for (const uint8_t* x : first_x) asm volatile("prefetch.global.L1 [%0]; prefetch.global.L1 [%0+32];" ::"l"(x));
-    }
-    load_weights(first);
-    // Each warp finishes a share of one row tile.
-    const FragmentStore store(p, slice, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
-
-    float sums[kRowTiles][kTokenTiles][4] = {};
-    for (int64_t k = own_k;;) {
+  float sums[kRowTiles][kTokenTiles][4] = {};
+  while (true) {
 #pragma unroll 1
-      for (int part = 0; part < (kSource == Source::wide ? parts : 1); ++part) {
-        Pair x[kTokenTiles][kPiece / 2];
+    for (int part = 0; part < (kSource == Source::wide ? in.parts : 1); ++part) {
+      // Tokens past the end repeat the last one; their sums are dropped.
+      Pair x[kTokenTiles][kPiece / 2];
 #pragma unroll
-        for (int j = 0; j < kTokenTiles; ++j)
-          load_activations<kFormat, kSource>(p, slice, tokens[j], k, part, x[j]);
+      for (int j = 0; j < kTokenTiles; ++j)
+        load_activations<kFormat, kSource>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k, part, x[j]);
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i)
-          multiply_piece<kFormat>(w[i], x, sums[i]);
-      }
-      if ((k += k_step) - member * kPiece >= p.k) break;
-      load_weights(PieceOffsets<kFormat>(p.w, k, p.k));
+      for (int i = 0; i < kRowTiles; ++i) multiply_piece<kFormat>(w[i], x, sums[i]);
     }
-    if (kn.v[2] == 2) let_next_kernel_start();
+    k += warps * kMmaWarpK;
+    if (k - member * kPiece >= p.k) break;
+    rows.load_pieces(PieceOffsets<kFormat>(p.w, k, p.k), w);
+  }
 
-    constexpr int kFragments = kRowTiles * kTokenTiles;
+  constexpr int kFragments = kRowTiles * kTokenTiles;
 #pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      const float(&own)[4] = sums[f / kTokenTiles][f % kTokenTiles];
-      partial_sums[(warp * kFragments + f) * kWarpSize + threadIdx.x] = {own[0], own[1], own[2], own[3]};
-    }
-    __syncthreads();
+  for (int f = 0; f < kFragments; ++f) {
+    const float(&own)[4] = sums[f / kTokenTiles][f % kTokenTiles];
+    partial_sums[(warp * kFragments + f) * kWarpSize + threadIdx.x] = {own[0], own[1], own[2], own[3]};
+  }
+  __syncthreads();
 #pragma unroll 1
-    for (int j = warp / kRowTiles; j < kTokenTiles; j += warps / kRowTiles) {
-      const int f = warp % kRowTiles * kTokenTiles + j;
-      float total[1][4] = {};
+  for (uint32_t j = warp / kRowTiles; j < kTokenTiles; j += warps / kRowTiles) {
+    const float4* terms = partial_sums + (warp % kRowTiles * kTokenTiles + j) * kWarpSize + threadIdx.x;
+    float total[1][4] = {};
 #pragma unroll 4
-      for (int other = 0; other < warps; ++other) {
-        const float4 v = partial_sums[(other * kFragments + f) * kWarpSize + threadIdx.x];
-        total[0][0] += v.x, total[0][1] += v.y, total[0][2] += v.z, total[0][3] += v.w;
-      }
-      store(first_token + 8 * j + 2 * member, total);
+    for (int other = 0; other < warps; ++other) {
+      const float4 v = terms[other * kFragments * kWarpSize];
+      total[0][0] += v.x, total[0][1] += v.y, total[0][2] += v.z, total[0][3] += v.w;
     }
-    if (tile + gridDim.x < tiles) __syncthreads();
+    store(first_token + 8 * j + 2 * member, total);
   }
 }
 
 }  // namespace
 
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
-  const Grid grid = {dim3(std::min(plan.blocks, kMaxBlocks)), dim3(kWarpSize, plan.k_split),
-                     sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
-  with_format_and_source(p, [&](auto format, auto source) {
-    with_tile<kMmaTiles>(plan.tile, [&](auto rows, auto tokens) {
-      launch<mma_kernel<decltype(format)::value, decltype(source)::value, rows() / 16, tokens() / 8>>(
-          queue, grid, p, bfloat16_parts(p), ceil_div(p.n, rows()), ceil_div(p.m, tokens()), knobs());
-    });
-  });
+  Parameters in = {p,
+                   RowSteps([&](int row) { return code_row_offset(p.w.layout, row, p.w.row_stride); }),
+                   RowSteps([&](int row) { return scale_row_offset(p.w.scales.layout, row, p.w.scales.row_stride); }),
+                   has_whole_pieces(p), bfloat16_parts(p)};
+  const int64_t token_tiles = ceil_div(p.m, plan.tile.tokens);
+  for (in.first_slice = 0; in.first_slice < p.slices; in.first_slice += kMaxGridSide) {
+    for (in.first_token_tile = 0; in.first_token_tile < token_tiles; in.first_token_tile += kMaxGridSide) {
+      const dim3 blocks(ceil_div(p.n, plan.tile.rows), std::min(token_tiles - in.first_token_tile, kMaxGridSide),
+                        std::min(p.slices - in.first_slice, kMaxGridSide));
+      const Grid grid = {blocks, dim3(kWarpSize, plan.k_split), sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
+      with_format_and_source(p, [&](auto format, auto source) {
+        with_tile<kMmaTiles>(plan.tile, [&](auto rows, auto tokens) {
+          launch<mma_kernel<decltype(format)::value, decltype(source)::value, rows() / 16, tokens() / 8>>(queue, grid, in);
+        });
+      });
+    }
+  }
 }
 
 }  // namespace fp4::cuda

@@ -11,17 +11,12 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
 
-#ifndef DEPTH
-#define DEPTH 2
-#endif
-#ifndef REGS
-#define REGS 64
-#endif
-
 namespace fp4::cuda {
 namespace {
 
-constexpr int kPairsInFlight = DEPTH;
+// How far a warp runs ahead, in pairs of rows: into its registers, and into L2.
+constexpr int kPairsInFlight = 2;
+constexpr int kPairsPrefetched = 3;
 
 // The order in which rows are visited, two at a time. With blocked scales it is the order of the
 // scales in memory, so that one block uses the whole of each sector that it fetches.
@@ -40,27 +35,32 @@ class WeightColumn {
     const uint32_t k = min(first_k, int(p.k) - kPiece);
     codes_ = materialize(p.w.data + slice * p.w.slice_stride + k / 2);
     scales_ = materialize(p.w.scales.data + slice * p.w.scales.slice_stride +
-                          scale_column_offset(kLayout, k / block_size(kFormat)));
+                          scale_column_offset(kLayout, k / block_size(kFormat) & (kLayout == ScaleLayout::blocked ? ~3 : ~0)));
   }
 
   FP4_DEVICE void load_pair(int pair, PackedPiece (&rows)[2]) const {
     using Scales = std::conditional_t<kFormat == Format::nvfp4, uint16_t, uint8_t>;
+    // With blocked scales, the two rows' words of four are neighbours.
+    const uint2 words = kLayout == ScaleLayout::blocked ? load<uint2>(scales(pair, 0)) : uint2{};
 #pragma unroll
     for (int member = 0; member < 2; ++member) {
       const uint4 v = load_once(codes(pair, member));
-      rows[member] = {{v.x, v.y, v.z, v.w}, load<Scales>(scales(pair, member))};
+      rows[member] = {{v.x, v.y, v.z, v.w},
+                      kLayout == ScaleLayout::blocked ? (&words.x)[member] : load<Scales>(scales(pair, member))};
     }
+  }
+
+  // Apart from the load, so that nothing waits for it early.
+  FP4_DEVICE void pick_scales(PackedPiece (&rows)[2]) const {
+    const int shift = kLayout == ScaleLayout::blocked ? threadIdx.x * kScalesPerPiece<kFormat> % 4 * 8 : 0;
+    rows[0].scales >>= shift, rows[1].scales >>= shift;
   }
 
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
   FP4_DEVICE void prefetch_pair(int pair) const {
-#if BULK
-    if (threadIdx.x == 0) for (int member = 0; member < 2; ++member)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0],512;" ::"l"(codes(pair, member)));
-#else
     prefetch_to_l2(codes(pair, threadIdx.x % 2));
-#endif
-    prefetch_to_l2(scales(pair, threadIdx.x % 2));
+    // A tiled layout would need a request for every other lane, which costs more than it saves.
+    if (kLayout == ScaleLayout::row) prefetch_to_l2(scales(pair, threadIdx.x % 2));
   }
 
  private:
@@ -73,12 +73,41 @@ class WeightColumn {
   FP4_DEVICE const uint8_t* scales(int pair, int member) const {
     const uint32_t stride = p_.w.scales.row_stride;
     if (kLayout == ScaleLayout::blocked)  // the padding makes every pair readable
-      return scales_ + (uint64_t(uint32_t(pair) / 64 * 128) * stride + uint32_t(pair) % 64 * 8) + member * 4;
+      return scales_ + (uint64_t(uint32_t(pair) / 64 * 128) * stride + uint32_t(pair) % 64 * 8);
     return scales_ + scale_row_offset(kLayout, row(pair, member), stride);
   }
 
   const Product& p_;
   const uint8_t *codes_, *scales_;
+};
+
+// A lane's piece of the token.
+template <Format kFormat, Source kSource>
+class Token {
+  // NVFP4 and FP8 values all fit in float16, to which Blackwell converts codes in hardware.
+  static constexpr bool kIsFloat16 = FP4_NATIVE_E2M1 && kFormat == Format::nvfp4 &&
+                                     (kSource == Source::narrow || kSource == Source::quantized);
+
+ public:
+  static constexpr int kParts = kSource == Source::wide ? 2 : 1;
+  static constexpr float kCorrection = kIsFloat16 ? 1 : kSumCorrection<kFormat>;
+
+  FP4_DEVICE Token(const Product& p, int slice, int first_k) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) load_activations<kFormat, kSource>(p, slice, 0, first_k, part, pairs_[part]);
+    if constexpr (kIsFloat16) to_float16_in_memory_order(pairs_[0]);
+  }
+
+  FP4_DEVICE void multiply(const PackedPiece (&rows)[2], float (&sums)[kParts][4]) const {
+    if constexpr (kIsFloat16) {
+      multiply_piece_in_float16(rows, pairs_[0], sums[0]);
+    } else {
+      multiply_piece<kFormat>(rows, pairs_, sums);
+    }
+  }
+
+ private:
+  Pair pairs_[kParts][kPiece / 2];
 };
 
 // Sums the two diagonals of an mma's result. Lane 0 gets the upper one and lane 4 the lower.
@@ -94,16 +123,41 @@ FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
   return sum + __shfl_xor_sync(kAllLanes, sum, 18);
 }
 
+// Adds up the warps' sums, in a fixed order, and stores the block's rows.
+template <ScaleLayout kLayout>
+FP4_DEVICE void finish_rows(const Product& p, int slice, int first_pair, int pairs, const float* partial_sums, float correction) {
+  const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
+  const int threads = blockDim.z * blockDim.y * kWarpSize;
+  if (thread >= round_up(2 * pairs, kWarpSize)) {
+    // Most warps have no row to finish, and make room for the next kernel.
+    asm volatile("bar.arrive 0, %0;" ::"r"(threads) : "memory");
+    return;
+  }
+  const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
+  RowTerms terms(p, slice, row_of(thread));
+  const float token_scale = p.x.global_scale.at(slice, 0);
+  asm volatile("bar.sync 0, %0;" ::"r"(threads) : "memory");
+#pragma unroll 1
+  for (int i = thread; i < 2 * pairs; i += threads) {
+    if (i != thread) terms = RowTerms(p, slice, row_of(i));
+    float sum = 0;
+#pragma unroll 4
+    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
+    if (row_of(i) < p.n)
+      store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)), terms.finish(sum, correction, token_scale));
+  }
+}
+
 struct Split {
   int pairs_per_block;
   int longer_blocks;  // the first so many take one pair more
 };
 
+// 64 registers let 32 warps share a multiprocessor.
 template <Format kFormat, ScaleLayout kLayout, Source kSource>
-__global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
-    gemv_kernel(const __grid_constant__ Product p, Split split, Knobs kn) {
+__global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
+    gemv_kernel(const __grid_constant__ Product p, Split split) {
   extern __shared__ float partial_sums[];  // [warps along k][rows of the block]
-  constexpr int kParts = kSource == Source::wide ? 2 : 1;
   const int slice = blockIdx.y, block = blockIdx.x;
   const int first_pair = block * split.pairs_per_block + min(block, split.longer_blocks);
   const int pairs = split.pairs_per_block + (block < split.longer_blocks);
@@ -112,18 +166,15 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
 
   const WeightColumn<kFormat, kLayout> w(p, slice, first_k);
 #pragma unroll 1
-  for (int pair = begin; pair < min(end, begin + kn.v[0] * step); pair += step) w.prefetch_pair(pair);
+  for (int pair = begin; pair < min(end, begin + kPairsPrefetched * step); pair += step) w.prefetch_pair(pair);
   wait_for_previous_kernel();
 
   PackedPiece rows[kPairsInFlight][2];
 #pragma unroll
   for (int i = 0; i < kPairsInFlight; ++i) w.load_pair(min(begin + i * step, end - 1), rows[i]);
-  Pair x[kParts][kPiece / 2];
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) load_activations<kFormat, kSource>(p, slice, 0, first_k, part, x[part]);
+  const Token<kFormat, kSource> x(p, slice, first_k);
+  let_next_kernel_start();
 
-  if (kn.v[2]) let_next_kernel_start();
-  const int ahead = kn.v[1] ? kn.v[1] * step : pairs;
   float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
   // Every warp has a pair. Behind a test for that, the first loads would be made to wait for x.
   int round = begin;
@@ -132,9 +183,10 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
     for (int i = 0; i < kPairsInFlight; ++i) {
       const int pair = round + i * step;
       if (i > 0 && pair >= end) break;
-      if (kLayout == ScaleLayout::row && pair + ahead < end) w.prefetch_pair(pair + ahead);
-      float sums[kParts][4] = {};
-      multiply_piece<kFormat>(rows[i], x, sums);
+      if (pair + kPairsPrefetched * step < end) w.prefetch_pair(pair + kPairsPrefetched * step);
+      float sums[x.kParts][4] = {};
+      w.pick_scales(rows[i]);
+      x.multiply(rows[i], sums);
       if (pair + kPairsInFlight * step < end) w.load_pair(pair + kPairsInFlight * step, rows[i]);
       const float sum = sum_diagonals(sums);
       if ((threadIdx.x & ~4) == 0) *own_sum = sum;
@@ -142,24 +194,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : REGS)
     }
   } while ((round += kPairsInFlight * step) < end);
 
-  const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
-  const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
-  // Most warps have no row to finish, and need not hold up the others.
-  if (thread >= round_up(2 * pairs, kWarpSize)) { asm volatile("bar.arrive 0, %0;" ::"r"(blockDim.z * blockDim.y * kWarpSize) : "memory"); return; }
-  RowTerms terms(p, slice, row_of(thread));
-  const float token_scale = p.x.global_scale.at(slice, 0);
-  asm volatile("bar.sync 0, %0;" ::"r"(blockDim.z * blockDim.y * kWarpSize) : "memory");
-#pragma unroll 1
-  for (int i = thread; i < 2 * pairs; i += blockDim.z * blockDim.y * kWarpSize) {
-    if (i != thread) terms = RowTerms(p, slice, row_of(i));
-    float sum = 0;
-#pragma unroll 4
-    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
-    if (row_of(i) < p.n) {
-      store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)),
-                  terms.finish(sum, kSumCorrection<kFormat>, token_scale));
-    }
-  }
+  finish_rows<kLayout>(p, slice, first_pair, pairs, partial_sums, x.kCorrection);
 }
 
 }  // namespace
@@ -173,7 +208,7 @@ void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
     with_constant<ScaleLayout::row, ScaleLayout::blocked, ScaleLayout::aiter>(p.w.scales.layout, [&](auto layout) {
       constexpr Format kFormat = decltype(format)::value;
       if constexpr (kFormat == Format::mxfp4 || layout() != ScaleLayout::aiter)
-        launch<gemv_kernel<kFormat, layout(), decltype(source)::value>>(queue, grid, p, split, knobs());
+        launch<gemv_kernel<kFormat, layout(), decltype(source)::value>>(queue, grid, p, split);
     });
   });
 }

@@ -14,8 +14,7 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
 void launch_quantize(const Quantization& problem, const Queue& queue);
 void launch_dequantize(const Dequantization& problem, const Queue& queue);
 
-// The same product with x as contiguous bfloat16 in scratch memory. Where x has several parts,
-// the parts of a slice follow each other and `x.slice_stride` spans them all.
+// The same product with x, which is to be quantised, as its bfloat16 values in scratch memory.
 Product widen_x(const Product& p, Scratch& scratch, const Queue& queue);
 
 // Runs the plan's passes.

@@ -30,17 +30,17 @@ bool has_plain_weight(const Product& p) {
 template <class Visit>
 void visit_gemv_plans(const Product& p, const Card& card, Visit visit) {
   if (p.m != 1 || p.x.dtype == Dtype::float32 || !has_plain_weight(p)) return;
+  if (p.w.scales.layout == ScaleLayout::blocked && !is_aligned(p.w.scales.data, 0, 8)) return;
   const int64_t chunks = ceil_div(p.k, kGemvWarpK), pairs = gemv_row_pairs(p);
   const int k_split = chunks;
   if (chunks * bfloat16_parts(p) > kGemvMaxWarps || p.slices > 65535) return;
-  for (int per_sm : {1, 2, 3, 4}) { int last = 0; for (int warps : {32, 24, 16, 12, 8, 4}) {
-    const int groups = std::clamp<int64_t>(warps / bfloat16_parts(p) / k_split, 1, pairs);
-    if (groups == last || (per_sm > 1 && groups * k_split * per_sm > 32) || warps * per_sm < 8) continue;
-    last = groups;
-    int64_t blocks = std::max<int64_t>(card.sm_count * per_sm / p.slices, 1);
-    blocks = std::min(std::max(blocks, ceil_div(pairs * k_split, 4096)), pairs / groups);
-    visit(Plan{Kernel::gemv, {2 * groups, 1}, k_split, blocks * p.slices, false, float(per_sm + abs(warps - 16))});
-  }}
+  // Two blocks to a multiprocessor. A short product leaves room for the next kernel's blocks, and a
+  // long one runs best with fewer loads in flight.
+  const int64_t blocks = std::max<int64_t>(2 * card.sm_count / p.slices, ceil_div(pairs * k_split, 4096));
+  const int64_t steps = pairs * k_split / blocks;
+  const int warps = bfloat16_parts(p) > 1 || steps < 40 ? 8 : steps > 200 && 12 % k_split == 0 ? 12 : 16;
+  const int groups = std::clamp<int64_t>(warps / k_split, 1, pairs);
+  visit(Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * p.slices, false, 0});
 }
 
 template <class Visit>
@@ -115,6 +115,12 @@ std::optional<Plan> best_forced_plan(const Product& p, const Card& card) {
 }
 
 }  // namespace
+
+bool has_whole_pieces(const Product& p) {
+  const auto& scales = p.w.scales;
+  return p.k % 32 == 0 && is_aligned(p.w.data, p.w.slice_stride | p.w.row_stride, 16) &&
+         is_aligned(scales.data, scales.slice_stride | scales.row_stride, 32 / block_size(p.format));
+}
 
 std::vector<Plan> candidate_plans(const Product& p, const Card& card) {
   std::vector<Plan> plans;

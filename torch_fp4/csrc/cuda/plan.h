@@ -59,6 +59,11 @@ constexpr int bfloat16_parts(const Product& p) {
   return p.x.dtype == Dtype::float32 ? 3 : p.x.dtype == Dtype::float16 ? 2 : 1;
 }
 
+// True if a piece of the weight is one aligned load, and its scales one more.
+bool has_whole_pieces(const Product& p);
+
+constexpr int64_t kMaxGridSide = 65535;
+
 constexpr int kGemvMaxWarps = 32;
 constexpr int kGemvWarpK = 1024;
 
@@ -67,7 +72,7 @@ constexpr int64_t gemv_row_pairs(const Product& p) {
 }
 
 constexpr int kMmaWarpK = 128;
-inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {16, 16}, {32, 16}, {64, 16}, {64, 32}};
+inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {32, 16}, {64, 16}, {64, 32}};
 
 constexpr int mma_max_warps(Tile tile) {
   const int size = tile.rows * tile.tokens;
@@ -76,10 +81,12 @@ constexpr int mma_max_warps(Tile tile) {
 
 constexpr int kWgmmaStageK = 128;
 inline constexpr Tile kWgmmaTiles[] = {
-    {64, 16},  {64, 32},   {64, 64},   {64, 128},  {128, 16}, {128, 32},  {128, 64},  {128, 128},
-    {128, 256}, {192, 64}, {192, 128}, {256, 16}, {256, 32}, {256, 64}, {256, 128}};
-inline constexpr Tile kWgmmaDirectTiles[] = {{64, 16}, {64, 32}, {64, 64}, {128, 16}, {128, 32}, {128, 64}, {192, 64}, {256, 16}, {256, 64}, {64, 128}, {128, 128}, {192, 128}, {128, 192}, {128, 256}};
-inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 160}, {128, 176}};
+    {64, 16}, {128, 16}, {192, 16}, {256, 16}, {64, 32}, {128, 32}, {192, 32}, {256, 32}, {256, 48}, {64, 64}, {128, 64}, {192, 64}, {256, 64},
+    {128, 96}, {256, 96}, {64, 128}, {128, 128}, {192, 128}, {256, 128}, {128, 192}, {128, 256}};
+inline constexpr Tile kWgmmaDirectTiles[] = {
+    {64, 16}, {128, 16}, {192, 16}, {256, 16}, {64, 32}, {128, 32}, {256, 32}, {64, 48}, {128, 48}, {64, 64}, {128, 64}, {192, 64}, {256, 64},
+    {64, 96}, {128, 96}, {64, 128}, {128, 128}, {192, 128}, {128, 192}, {128, 256}};
+inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
 
 // The partial sums must fit in the ring.
 constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/common/launch.cuh"
-#include "cuda/common/pieces.cuh"
+#include "cuda/common/encode.cuh"
 
 namespace fp4::cuda {
 
@@ -45,34 +45,6 @@ FP4_DEVICE void to_word_order(const PackedPiece& x, Pair (&pairs)[kPiece / 2]) {
       out[i] = multiply_pairs(out[i], broadcast_half(scales, scale_of_word<kFormat>(word)));
   }
 }
-
-// `quantize_piece` for the commonest case, bfloat16 to MXFP4 with no global scale, at a quarter of
-// the cost. All is exact in bfloat16, two elements at a time.
-class Mxfp4Rounder {
- public:
-  FP4_DEVICE explicit Mxfp4Rounder(const FloatPiece<Dtype::bfloat16>& x)
-      : scale(scale_of(x.largest_bits(0, kPiece))),
-        inverse_((254 - scale) * 0x00800080) {}
-
-  // The magnitudes of a pair's codes. Adding 64 times a binade leaves one bit of its mantissa.
-  FP4_DEVICE Pair magnitudes(Pair pair) const {
-    const __nv_bfloat162 scaled = __habs2(as_bfloat162(multiply_pairs(pair, inverse_)));
-    const Pair clipped = as_pair(__hmin2(scaled, as_bfloat162(power_of_two_pair(2) | 0x00400040)));
-    const Pair binade = as_pair(__hmax2(as_bfloat162(clipped & 0x7F807F80), as_bfloat162(power_of_two_pair(0))));
-    const Pair raised = multiply_add_pairs(binade, power_of_two_pair(6), clipped);
-    return multiply_add_pairs(binade, power_of_two_pair(6) | kPairSigns, raised);
-  }
-
-  uint32_t scale;
-
- private:
-  // `choose_scale` by the default rule, with no branch.
-  static FP4_DEVICE uint32_t scale_of(uint32_t largest_bits) {
-    return largest_bits >= kInfinityBits ? nan_scale(Format::mxfp4) : max((largest_bits + 0x200000) >> 23, 2u) - 2;
-  }
-
-  Pair inverse_;
-};
 
 // The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
 enum class Source {

@@ -12,13 +12,6 @@
 
 namespace fp4::cuda {
 
-extern int g_knob[8];
-extern unsigned long long* g_trace;
-struct Knobs { int v[8]; unsigned long long* trace; };
-#define TR(i) do { if (kn.trace) { unsigned long long t_; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t_)); kn.trace[(blockIdx.x % 512) * 16 + (i)] = t_; } } while (0)
-#define TC(i) do { if (kn.trace) kn.trace[(blockIdx.x % 512) * 16 + (i)] = clock64(); } while (0)
-inline Knobs knobs() { Knobs k; for (int i = 0; i < 8; ++i) k.v[i] = g_knob[i]; k.trace = g_trace; return k; }
-
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next call does not report it again

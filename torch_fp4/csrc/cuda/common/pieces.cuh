@@ -1,4 +1,4 @@
-// Loads a piece of a row of any element type, and quantises one. Where k is not a multiple of the
+// Loads a piece of a row of any element type. Where k is not a multiple of the
 // piece, a row ends with half of one; what lies beyond reads as zeros.
 #pragma once
 
@@ -15,9 +15,13 @@ struct PackedRow {
   const uint8_t* codes;
   const uint8_t* scales;
 
-  PackedRow() = default;
+  FP4_DEVICE PackedRow(const uint8_t* codes, const uint8_t* scales) : codes(codes), scales(scales) {}
   FP4_DEVICE PackedRow(const Operand& operand, int64_t slice, int64_t row)
       : codes(operand.row(slice, row)), scales(operand.scales.row(slice, row)) {}
+
+  FP4_DEVICE PackedRow plus(int64_t code_bytes, int64_t scale_bytes) const {
+    return {codes + code_bytes, scales + scale_bytes};
+  }
 };
 
 // Where a piece lies within any row of a packed operand.
@@ -35,19 +39,24 @@ struct PieceOffsets {
 
 // Needs no alignment but the binding's.
 template <Format kFormat>
-FP4_DEVICE PackedPiece load_packed_piece(const PackedRow& row, const PieceOffsets<kFormat>& at) {
+FP4_DEVICE PackedPiece load_halves(const PackedRow& piece, int halves) {
   uint2 low = {}, high = {};
   uint32_t first_scale = 0, second_scale = 0;
-  if (at.halves > 0) {
-    low = load<uint2>(row.codes + at.codes);
-    first_scale = load<uint8_t>(row.scales + at.scales);
+  if (halves > 0) {
+    low = load<uint2>(piece.codes);
+    first_scale = load<uint8_t>(piece.scales);
   }
-  if (at.halves > 1) {
-    high = load<uint2>(row.codes + at.codes + 8);
+  if (halves > 1) {
+    high = load<uint2>(piece.codes + 8);
     // A piece's two scales are neighbours in both of NVFP4's layouts.
-    if (kFormat == Format::nvfp4) second_scale = load<uint8_t>(row.scales + at.scales + 1);
+    if (kFormat == Format::nvfp4) second_scale = load<uint8_t>(piece.scales + 1);
   }
   return {{low.x, low.y, high.x, high.y}, first_scale | second_scale << 8};
+}
+
+template <Format kFormat>
+FP4_DEVICE PackedPiece load_packed_piece(const PackedRow& row, const PieceOffsets<kFormat>& at) {
+  return load_halves<kFormat>(row.plus(at.codes, at.scales), at.halves);
 }
 
 // A piece of float elements, as they lie in memory.
@@ -95,51 +104,6 @@ struct FloatPiece {
     }
   }
 };
-
-// Divides many values by one, in four instructions each. The quotient gets the code that an IEEE
-// division's would: one correction step makes it exact wherever the code is in doubt.
-class Divider {
- public:
-  FP4_DEVICE explicit Divider(float divisor)
-      // Away from float32's limits, the remainder neither underflows nor overflows.
-      : shift_(divisor < 0x1p-60f ? 0x1p80f : divisor > 0x1p60f ? 0x1p-80f : 1.0f),
-        divisor_(fminf(fmaxf(divisor * shift_, 0x1p-100f), 0x1p100f)),
-        reciprocal_(1.0f / divisor_) {}
-
-  FP4_DEVICE float operator()(float magnitude) const {
-    const float value = __fmul_rn(magnitude, shift_);
-    const float estimate = __fmul_rn(value, reciprocal_);
-    return fmaf(fmaf(-estimate, divisor_, value), reciprocal_, estimate);
-  }
-
- private:
-  float shift_, divisor_, reciprocal_;
-};
-
-// Gives the bytes that BlockEncoder defines.
-template <Format kFormat, Dtype kDtype>
-FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, float global_scale) {
-  constexpr int kBlock = block_size(kFormat);
-  const uint32_t flip = signbit(global_scale) ? 0x88888888 : 0;
-  PackedPiece piece = {};
-#pragma unroll
-  for (int first = 0; first < kPiece; first += kBlock) {
-    const uint8_t scale = choose_scale<kFormat>(rule, x.largest_bits(first, kBlock), global_scale);
-    const Divider divide(decode_scale(kFormat, scale) * fabsf(global_scale));
-    piece.scales |= scale << first / kBlock * 8;
-#pragma unroll
-    for (int start = first; start < first + kBlock; start += 8) {
-      uint32_t word = 0;
-#pragma unroll
-      for (int i = start + 7; i >= start; --i) {
-        word = __funnelshift_l(__float_as_uint(x[i]), word, 1);
-        word = word * 8 + encode_e2m1_magnitude(divide(fabsf(x[i])));
-      }
-      piece.words[start / 8] = scale == nan_scale(kFormat) ? 0 : word ^ flip;
-    }
-  }
-  return piece;
-}
 
 // Calls `body` with the piece, typed by the run-time dtype of the operand.
 template <class Body>

@@ -50,14 +50,12 @@ FP4_DEVICE T load(const void* address) {
   return *static_cast<const T*>(address);
 }
 
-// One or two bytes, with no branch.
+// Loads one or two bytes, with no branch.
 template <int kBytes>
-FP4_DEVICE uint32_t load_or_zero(bool condition, const void* address) {
-  uint32_t value = 0;
+FP4_DEVICE void load_if(bool condition, const void* address, uint32_t& value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
                : "+r"(value)
                : "l"(address), "r"(int(condition)), "n"(8 * kBytes));
-  return value;
 }
 
 // Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.

@@ -2,8 +2,8 @@
 // limit; from about 64 on, the tensor cores.
 //
 // A first pass writes x as bfloat16, in the order of k that suits the decoder: lane t of a quad
-// takes piece t of a stage whole, with its own scales, and no byte of it has to move. That halves
-// the work per weight. The pass hides behind the product's launch and its first prefetches.
+// takes piece t of a stage whole, with its own scales, and no byte of it has to move. That saves
+// a quarter of the instructions, and the pass costs about 2 us.
 #include "cuda/common/activations.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -45,15 +45,13 @@ constexpr int kStageBytes = 2 * kWgmmaStageK;
 // Each quad converts one stage of one token. The parts of eight tokens follow each other.
 template <Format kFormat, Source kSource>
 __global__ void __launch_bounds__(kPassThreads)
-    reorder_kernel(const __grid_constant__ Product p, Divisor stages, Divisor tokens, int parts, uint8_t* out, Knobs kn) {
-  if (threadIdx.x == 0) TR(0);
+    reorder_kernel(const __grid_constant__ Product p, Divisor stages, Divisor tokens, int parts, uint8_t* out) {
   let_next_kernel_start();
   uint32_t slice = blockIdx.x * (kPassThreads / 4) + threadIdx.x / 4;
   const uint32_t stage = stages.peel(slice), token = tokens.peel(slice);
   const int64_t row = (slice * round_up(tokens.value, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
   const int first_k = stage * kWgmmaStageK + threadIdx.x % 4 * kPiece;
   wait_for_previous_kernel();
-  if (threadIdx.x == 0) TR(1);
   if (slice >= p.slices) return;
 #pragma unroll 1
   for (int part = 0; part < (kSource == Source::wide ? parts : 1); ++part) {
@@ -61,7 +59,6 @@ __global__ void __launch_bounds__(kPassThreads)
     load_activations<kFormat, kSource>(p, slice, token, first_k, part, pairs);
     store_interleaved<kPassThreads>(pairs, out + ((row + 8 * part) * stages.value + stage) * kStageBytes);
   }
-  if (threadIdx.x == 0) TR(2);
 }
 
 TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
@@ -69,9 +66,9 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
   const int parts = wgmma_parts(p);
   const int64_t slice_bytes = round_up(p.m, 8) * parts * bytes;
   auto* data = static_cast<uint8_t*>(scratch.allocate(p.slices * slice_bytes));
-  const Grid grid = {dim3(ceil_div(4 * p.slices * p.m * stages, kPassThreads)), kPassThreads, size_t(g_knob[5]) * 1024};
+  const Grid grid = {dim3(ceil_div(4 * p.slices * p.m * stages, kPassThreads)), kPassThreads};
   with_format_and_source(p, [&](auto format, auto source) {
-    launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts, data, knobs());
+    launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts, data);
   });
   return {{data, Dtype::bfloat16, CodeLayout::row, slice_bytes, bytes},
           wgmma_token_rows(p), bytes, parts};

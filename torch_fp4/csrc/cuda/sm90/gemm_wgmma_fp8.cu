@@ -12,9 +12,6 @@ namespace fp4::cuda {
 namespace sm90 {
 namespace {
 
-#ifndef FB
-#define FB 999
-#endif
 constexpr Format kMxfp4 = Format::mxfp4;
 
 // The largest scale of a row becomes 2^13, so 6 stays finite; 0.5 is normal down to 2^-13.
@@ -209,13 +206,14 @@ class Fp8Math {
   using Scales = ScaleStream<kMxfp4, S>;
   struct Arguments {
     const uint8_t* w_tops;
-    int interval;
   };
   static constexpr float kCorrection = 1;
 
   static FP4_DEVICE void accumulate(const Product& p, const Arguments& arguments, const Work& work,
                                     RingReader<S>& ring, Scales& scales, float (&sums)[S::kTokens / 8][4]) {
-    constexpr int kBatch = S::kConsumerRegisters - S::kTokens >= FB ? 2 : 1;
+    // Stages between additions in float32. The relative error is then 3.5e-4 for E4M3 tokens, and
+    // at most that for MXFP4 ones, whose products have fewer bits to lose.
+    constexpr int kInterval = kType == Tokens::e4m3 ? 4 : 8;
     uint32_t tops[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -223,10 +221,10 @@ class Fp8Math {
       tops[row] = load<uint8_t>(arguments.w_tops + work.slice * p.n + index);
     }
     // Warpgroups pause at different times, so that the tensor cores always have work.
-    int length = arguments.interval - warp_uniform(threadIdx.x / kGroupThreads) * arguments.interval / S::kGroups;
-    for (int first = work.first_stage; first < work.end_stage; first += length, length = arguments.interval) {
+    int length = warp_uniform(kInterval >> threadIdx.x / kGroupThreads);
+    for (int first = work.first_stage; first < work.end_stage; first += length, length = kInterval) {
       float short_sums[S::kTokens / 8][4];
-      multiply_stages<kType, kBatch, true>(
+      multiply_stages<kType, 2, true>(
           ring, scales, first, min(first + length, work.end_stage),
           [&](const uint32_t(&bytes)[2]) { return TableDecoder(tops, bytes); }, short_sums);
 #pragma unroll
@@ -246,13 +244,12 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
   Product ready = p;
   ready.x.global_scale = {prepared.x_factors, p.m, 1};
   ready.w.global_scale = {prepared.w_factors, p.n, 1};
-  const int interval = g_knob[4] ? g_knob[4] : 4;
   with_tile<kWgmmaFp8Tiles>(plan.tile, [&](auto rows, auto tokens) {
     using S = Shape<Kernel::wgmma_fp8, rows(), tokens()>;
     if (p.x.dtype == Dtype::e4m3) {
-      launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, {prepared.w_tops, interval}, queue);
+      launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, {prepared.w_tops}, queue);
     } else {
-      launch_pipeline<Fp8Math<Tokens::e5m2, S>>(ready, x, plan, {prepared.w_tops, interval}, queue);
+      launch_pipeline<Fp8Math<Tokens::e5m2, S>>(ready, x, plan, {prepared.w_tops}, queue);
     }
   });
 }

@@ -16,7 +16,9 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, Scales& scales, int first, 
                                 MakeDecoder make_decoder, float (&sums)[S::kTokens / 8][4]) {
   constexpr int kSteps = 4 * S::kTokenBoxes;
   uint32_t ticket = 0;
-  const auto multiply_stage = [&](int i) {
+  static_assert(kSteps >= 2 * kBatch, "one batch is decoded while the one before it multiplies");
+#pragma unroll 1
+  for (int i = first; i < end; i += S::kTeams) {
     auto decode = make_decoder(scales.bytes);
     scales.request(i + S::kTeams);
     const uint32_t previous = ticket, stage = ring.acquire(ticket);
@@ -33,15 +35,6 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, Scales& scales, int first, 
       commit_wgmmas();
       wait_for_wgmmas<1>();
       if (step == 0) ring.release(previous, i > first);
-    }
-  };
-  // One batch is decoded while the one before it multiplies, so a turn of the loop needs two.
-#pragma unroll 1
-  for (int i = first; i < end; i += S::kTeams) {
-    multiply_stage(i);
-    if constexpr (kBatch == kSteps) {
-      if ((i += S::kTeams) >= end) break;
-      multiply_stage(i);
     }
   }
   wait_for_wgmmas<0>();

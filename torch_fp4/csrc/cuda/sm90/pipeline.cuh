@@ -18,25 +18,25 @@ struct Parameters {
   int parts;  // so many neighbouring groups of eight tokens add up to one
   MathArguments math;
   Product p;
-  Knobs kn;
 };
+
+// Enough to keep memory busy until the first copies start. More would only delay them.
+constexpr int kEarlyPrefetchBytes = 16 * 1024;
 
 // Copies one team's stages.
 template <class S>
-FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& s, uint32_t shared, int team, const Knobs& kn) {
+FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& s, uint32_t shared, int team) {
   RingWriter<S> ring(shared, team);
   const int own_tokens = s.sharers == 1 ? 0 : rank_in_cluster() * (S::kTokens / 2);
   bool started = false;
   s.for_each_tile<S>([&](const Work& work) {
     if (!started) {
-      const int ahead = kn.v[0] * 1024 / (S::kRows * kCodeBoxBytes);
+      constexpr int kAhead = kEarlyPrefetchBytes / (S::kRows * kCodeBoxBytes);
 #pragma unroll 1
-      for (int i = work.first_stage + team; i < min(work.end_stage, work.first_stage + ahead); i += S::kTeams)
+      for (int i = work.first_stage + team; i < min(work.end_stage, work.first_stage + kAhead); i += S::kTeams)
         w.prefetch(work.slice, work.first_row, i * kCodeBoxBytes);
       wait_for_previous_kernel();
-      if (kn.v[2] == 1) let_next_kernel_start();
       started = true;
-      if (team == 0) TR(10);
     }
 #pragma unroll 1
     for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
@@ -55,7 +55,7 @@ FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& 
       }
     }
   });
-  if (kn.v[2] == 2) let_next_kernel_start();
+  let_next_kernel_start();
 }
 
 // Adds up the parts of x. The results come first; returns how many there are.
@@ -73,28 +73,20 @@ FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts) {
 template <class Math, class S = typename Math::S>
 FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, uint32_t shared) {
   const Schedule& s = in.schedule;
-  const Knobs& kn = in.kn;
   RingReader<S> ring(shared, s.sharers);
   s.for_each_tile<S>([&](const Work& work) {
     typename Math::Scales scales(in.p, in.scale_steps, work);
-    if (threadIdx.x == 0) TR(4);
     wait_for_previous_kernel();
     scales.request(work.first_stage + S::team());
     const FragmentStore store(in.p, work.slice, work.first_row + S::own_row(), Math::kCorrection);
     float sums[S::kTokens / 8][4] = {};
-    if (threadIdx.x == 0) { TR(5); TC(14); }
-    if (kn.trace) { auto peek = ring; uint32_t t; if (work.first_stage + S::team() < work.end_stage) peek.acquire(t); if (threadIdx.x == 0) TR(6); }
     Math::accumulate(in.p, in.math, work, ring, scales, sums);
-    if (threadIdx.x == 0) { TR(7); TC(15); }
 
     const int count = fold_parts(sums, S::kTakesParts ? in.parts : 1);
     const int first_token = uint32_t(work.first_token) / S::kTokens * 8 * count + threadIdx.x % 4 * 2;
-    if (kn.v[2] == 3) let_next_kernel_start();
     reduce_and_store<S>(sums, count, shared, s.k_split, store, first_token);
   });
-  if (threadIdx.x == 0) TR(8);
   if (s.sharers > 1) meet_cluster();  // the other block may still release stages here
-  if (threadIdx.x == 0) TR(9);
 }
 
 template <class Math, class S = typename Math::S>
@@ -102,8 +94,6 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     pipeline_kernel(const __grid_constant__ Parameters<typename Math::Arguments> in) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   const uint32_t shared = __cvta_generic_to_shared(shared_bytes);
-  const Knobs& kn = in.kn;
-  if (threadIdx.x == 0) TR(3);
   const int warp = warp_uniform(threadIdx.x / kWarpSize), producer = warp - S::kConsumers / kWarpSize;
   if (producer == 3) in.w.prefetch_map(), in.x.prefetch_map();
   init_barriers<S>(shared, warp, in.schedule.sharers);
@@ -112,7 +102,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 
   if (producer >= 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kProducerRegisters));
-    if (producer < S::kTeams && is_elected()) produce<S>(in.w, in.x, in.schedule, shared, producer, kn);
+    if (producer < S::kTeams && is_elected()) produce<S>(in.w, in.x, in.schedule, shared, producer);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumerRegisters));
     consume<Math>(in, shared);
@@ -133,7 +123,7 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
   const Parameters<typename Math::Arguments> parameters = {
       make_box_source(p.w, {p.slices, p.n, p.k / 2}, S::kRows, kCodeBoxBytes),
       make_box_source(x.operand, {p.slices, x.rows, x.bytes}, S::kTokens / schedule.sharers, kTokenBoxBytes),
-      schedule, ScaleSteps(p), x.parts, arguments, p, knobs()};
+      schedule, ScaleSteps(p), x.parts, arguments, p};
   launch<pipeline_kernel<Math>>(
       queue, {dim3(plan.blocks), S::kThreads, S::kSharedBytes, plan.k_split * schedule.sharers}, parameters);
 }

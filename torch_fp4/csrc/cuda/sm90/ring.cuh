@@ -34,7 +34,9 @@ struct Shape {
   static constexpr int kStageBytes = kCodesOffset + kRows * kCodeBoxBytes;
   // The scales pass through L1, which gets what shared memory leaves: 60 KB, or 28 at a pinch.
   static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
-  static constexpr int kStages = std::min(kRoom / kStageBytes, 16) / kTeams * kTeams;
+  // More requests than memory needs only arrive out of order, and starve the blocks that are late.
+  static constexpr int kDeepest = kRows == 64 ? 12 : kRows == 128 ? 8 : 6;
+  static constexpr int kStages = std::min(kRoom / kStageBytes, kDeepest) / kTeams * kTeams;
   static constexpr int kRingBytes = kStages * kStageBytes;
   // The ring is followed by a full and an empty barrier for each stage, then those of the reduction.
   static constexpr int kInboxBarriers = kRingBytes + 16 * kStages;

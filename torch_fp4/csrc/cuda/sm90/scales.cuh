@@ -31,35 +31,39 @@ class ScaleStream {
   FP4_DEVICE ScaleStream(const Product& p, const ScaleSteps& steps, const Work& work)
       : steps_(steps), end_stage_(min(work.end_stage, int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
     const uint32_t last = p.n - 1, row = min(work.first_row + S::own_row(), last & ~1);
-    rows_[0] = materialize(p.w.scales.row(work.slice, row) + threadIdx.x % 2 * steps.one_piece +
-                           threadIdx.x / 2 % 2 * steps.two_pieces);
-    rows_[1] = materialize(rows_[0] + (row < last ? steps.next_row : 0));
+    const int first = work.first_stage + S::team();
+    rows_[0] = p.w.scales.row(work.slice, row) + threadIdx.x % 2 * steps.one_piece +
+               threadIdx.x / 2 % 2 * steps.two_pieces + distance(0, first);
+    rows_[1] = rows_[0] + (row < last ? steps.next_row : 0);
     if (S::team() != 0) return;
 #pragma unroll 1
-    for (int stage = work.first_stage; stage <= work.first_stage + kPrefetchStages; stage += steps.sector_mask + 1)
-      prefetch(stage < end_stage_, stage);
+    for (int ahead = 0; ahead <= kPrefetchStages; ahead += steps.sector_mask + 1)
+      prefetch(first, ahead);
   }
 
-  // Past the end of k the scales read as zeros, never as padding.
+  // To be called for each of the team's stages in turn. Past the end of k, where the codes are
+  // zeros, the last scales stay: padding may hold NaN.
   FP4_DEVICE void request(int stage) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      bytes[row] = load_or_zero<kScalesPerPiece<kFormat>>(stage < end_stage_, rows_[row] + offset(stage));
-    if ((stage & steps_.sector_mask) == 0) prefetch(stage + kPrefetchStages < end_stage_, stage + kPrefetchStages);
+    for (int row = 0; row < 2; ++row) load_if<kScalesPerPiece<kFormat>>(stage < end_stage_, rows_[row], bytes[row]);
+    if ((stage & steps_.sector_mask) == 0) prefetch(stage, kPrefetchStages);
+    const uint32_t step = distance(stage, S::kTeams);
+    rows_[0] += step, rows_[1] += step;
   }
 
-  uint32_t bytes[2];
+  uint32_t bytes[2] = {};
 
  private:
   static constexpr int kPrefetchStages = 8;
 
-  FP4_DEVICE uint32_t offset(uint32_t stage) const {
-    return stage / 2 * steps_.two_stages + stage % 2 * steps_.one_stage;
+  FP4_DEVICE uint32_t distance(uint32_t from, uint32_t stages) const {
+    const uint32_t odd_step = from % 2 ? steps_.two_stages - steps_.one_stage : steps_.one_stage;
+    return stages / 2 * steps_.two_stages + stages % 2 * odd_step;
   }
 
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
-  FP4_DEVICE void prefetch(bool condition, int stage) const {
-    prefetch_to_l2_if(condition, (threadIdx.x % 2 ? rows_[1] : rows_[0]) + offset(stage));
+  FP4_DEVICE void prefetch(int stage, int ahead) const {
+    prefetch_to_l2_if(stage + ahead < end_stage_, (threadIdx.x % 2 ? rows_[1] : rows_[0]) + distance(stage, ahead));
   }
 
   const ScaleSteps& steps_;
