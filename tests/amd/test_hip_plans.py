@@ -5,6 +5,8 @@ import torch
 from test_contest import MM_SHAPES
 
 from torch_fp4 import _native, _plan
+from torch_fp4._bench.runner import describe_plan
+from torch_fp4._cli import check
 
 MI355X, MI300X = _plan.CARDS["mi355x"], _plan.CARDS["mi300x"]
 
@@ -57,6 +59,18 @@ def test_a_description_can_be_forced():
 def test_an_unknown_plan_is_refused(text):
     with pytest.raises(ValueError, match="plan: expected"), _plan.force(text):
         pass
+
+
+@pytest.mark.parametrize("card", [MI355X, MI300X])
+def test_check_reaches_every_kernel_and_the_reduction(monkeypatch, card):
+    monkeypatch.setattr(_plan, "current_card", lambda: card)
+    reached = set()
+    for name, selection in check._kernels(torch.device("cuda")):
+        with selection:
+            if any(describe_plan(case, card).startswith(name) for case in check._cases()):
+                reached.add(name)
+    assert reached > set(_plan.kernels(card))
+    assert any("k_split=2" in name for name in reached)
 
 
 @pytest.mark.parametrize("hip", [None, "7.1"])

@@ -128,6 +128,7 @@ __global__ void __launch_bounds__(kBlockThreads, /*waves on a SIMD=*/2) gemm_ker
     auto& shared = *reinterpret_cast<SharedMemory<MatrixUnit, kTile>*>(lds);
     const Place place(job);
     const uint32_t parts = kFeed == Feed::staged && MatrixUnit::kUnit == Unit::bf16 ? job.parts : 1;
+    // Only the staged kernels pay for a k that ends inside a piece.
     using WeightRow = std::conditional_t<kFeed == Feed::staged, AnyPackedRow<MatrixUnit::kFormat>,
                                          PackedRow<MatrixUnit::kFormat>>;
     FeedOf<MatrixUnit, kTile, kFeed> feed(job, place);
