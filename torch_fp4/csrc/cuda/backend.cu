@@ -67,9 +67,12 @@ Product slice_of(const Product& p, int64_t slice) {
   for (Operand* operand : {&one.x, &one.w}) {
     operand->data += slice * operand->slice_stride;
     if (operand->scales.data) operand->scales.data += slice * operand->scales.slice_stride;
-    if (operand->global_scale.data) operand->global_scale.data += slice * operand->global_scale.slice_stride;
+    if (operand->global_scale.data)
+      operand->global_scale.data += slice * operand->global_scale.slice_stride;
   }
-  const auto offset = [&](const auto& view) { return view.index(slice, 0, 0) * (bits_per_element(view.dtype) / 8); };
+  const auto offset = [&](const auto& view) {
+    return view.index(slice, 0, 0) * (bits_per_element(view.dtype) / 8);
+  };
   if (p.bias.data) one.bias.data = static_cast<const char*>(p.bias.data) + offset(p.bias);
   one.out.data = static_cast<char*>(p.out.data) + offset(p.out);
   return one;
@@ -88,7 +91,8 @@ void multiply_on_side_streams(const Product& p, int64_t wanted, Device& device, 
   try {
     for (int64_t slice = 0; slice < p.slices; ++slice) {
       const Product one = slice_of(p, slice);
-      execute(one, choose_plan(one, queue.card), scratch, {queue.device, queue.card, sides[slice % count].get()});
+      execute(one, choose_plan(one, queue.card), scratch,
+              {queue.device, queue.card, sides[slice % count].get()});
     }
   } catch (...) {
     join();  // the scratch memory is about to be freed for the main stream

@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kThreads)
   cells.visit([&](int64_t slice, int64_t row, int64_t cell) {
     const int64_t first_k = cell * kPiece;
     const PackedPiece piece =
-        quantize_piece<kFormat, kSearch>(FloatPiece<kDtype>(q.x.row(slice, row), first_k, q.k), q.rule,
-                                q.x.global_scale.at(slice, row));
+        quantize_piece<kFormat, kSearch>(FloatPiece<kDtype>(q.x.row(slice, row), first_k, q.k),
+                                         q.rule, q.x.global_scale.at(slice, row));
     uint8_t* codes = q.codes + ((slice * q.rows + row) * q.k + first_k) / 2;
     uint8_t* scales = &q.scales.at(slice, row, cell * kScalesPerPiece<kFormat>);
     const uint32_t* words = piece.words;
@@ -102,7 +102,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <Format kFormat, Source kSource>
-__global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__ Product p, Cells cells, uint4* out) {
+__global__ void __launch_bounds__(kThreads)
+    widen_kernel(const __grid_constant__ Product p, Cells cells, uint4* out) {
   cells.visit([&](int64_t slice, int64_t token, int64_t cell) {
     const int64_t first_k = cell * kPiece;
     Pair pairs[kPiece / 2];
@@ -122,7 +123,8 @@ __global__ void __launch_bounds__(kThreads) widen_kernel(const __grid_constant__
 template <class Body>
 void with_types(Format format, Dtype dtype, Body body) {
   with_format(format, [&](auto constant) {
-    with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32>(dtype, [&](auto type) { body(constant, type); });
+    with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32>(
+        dtype, [&](auto type) { body(constant, type); });
   });
 }
 
@@ -136,7 +138,8 @@ void launch_quantize(const Quantization& q, const Queue& queue) {
     check(cudaMemsetAsync(q.scales.data, 0, q.slices * padded, queue.stream), "clear the padding");
   const Cells cells = {q.slices, q.rows, ceil_div(q.k, kPiece)};
   with_types(q.format, q.x.dtype, [&](auto format, auto dtype) {
-    if (q.rule == Rule::search) return launch<quantize_kernel<format(), dtype(), true>>(queue, cells.grid(), q, cells);
+    if (q.rule == Rule::search)
+      return launch<quantize_kernel<format(), dtype(), true>>(queue, cells.grid(), q, cells);
     launch<quantize_kernel<format(), dtype(), false>>(queue, cells.grid(), q, cells);
   });
 }
@@ -159,7 +162,8 @@ Product widen_x(const Product& p, Scratch& scratch, const Queue& queue) {
   const Cells cells = {p.slices, p.m, ceil_div(p.k, kPiece)};
   with_format_and_source(p, [&](auto format, auto source) {
     if constexpr (source() == Source::rounded || source() == Source::quantized)
-    launch<widen_kernel<format(), source()>>(queue, cells.grid(), p, cells, static_cast<uint4*>(data));
+      launch<widen_kernel<format(), source()>>(queue, cells.grid(), p, cells,
+                                               static_cast<uint4*>(data));
   });
   return wide;
 }

@@ -37,7 +37,9 @@ template <Format kFormat, int kRowTiles>
 class WeightRows {
  public:
   FP4_DEVICE WeightRows(const Parameters& in, int64_t slice, int64_t first_row)
-      : in_(in), first_(in.p.w, slice, first_row), rows_left_(min(in.p.n - first_row, int64_t(64))) {}
+      : in_(in),
+        first_(in.p.w, slice, first_row),
+        rows_left_(min(in.p.n - first_row, int64_t(64))) {}
 
   FP4_DEVICE void prefetch(const PieceOffsets<kFormat>& at) const {
     for_each_row(at, [](int, int, bool present, const PackedRow& piece) {
@@ -46,7 +48,8 @@ class WeightRows {
   }
 
   // What lies past the end reads as zeros.
-  FP4_DEVICE void load_pieces(const PieceOffsets<kFormat>& at, PackedPiece (&w)[kRowTiles][2]) const {
+  FP4_DEVICE void load_pieces(const PieceOffsets<kFormat>& at,
+                              PackedPiece (&w)[kRowTiles][2]) const {
     if (in_.whole_pieces) {
       for_each_row(at, [&](int tile, int row, bool present, const PackedRow& piece) {
         const uint4 v = present ? load<uint4>(piece.codes) : uint4{};
@@ -68,7 +71,8 @@ class WeightRows {
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
       const int tile = i / 2, row = i % 2;
-      body(tile, row, 16 * tile + row < rows, first.plus(in_.code_steps.to(tile, row), in_.scale_steps.to(tile, row)));
+      body(tile, row, 16 * tile + row < rows,
+           first.plus(in_.code_steps.to(tile, row), in_.scale_steps.to(tile, row)));
     }
   }
 
@@ -85,7 +89,8 @@ __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
     mma_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ float4 partial_sums[];  // [warp][row tile][token tile][lane]
   const Product& p = in.p;
-  const uint32_t quad = threadIdx.x / 4, member = threadIdx.x % 4, warp = threadIdx.y, warps = blockDim.y;
+  const uint32_t quad = threadIdx.x / 4, member = threadIdx.x % 4, warp = threadIdx.y,
+                 warps = blockDim.y;
   const int64_t slice = in.first_slice + blockIdx.z;
   const int64_t first_row = int64_t(blockIdx.x) * 16 * kRowTiles + 2 * quad;
   const int64_t first_token = (in.first_token_tile + blockIdx.y) * 8 * kTokenTiles;
@@ -110,7 +115,8 @@ __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
       Pair x[kTokenTiles][kPiece / 2];
 #pragma unroll
       for (int j = 0; j < kTokenTiles; ++j)
-        load_activations<kFormat, kSource>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k, part, x[j]);
+        load_activations<kFormat, kSource>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k,
+                                           part, x[j]);
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) multiply_piece<kFormat>(w[i], x, sums[i]);
     }
@@ -122,13 +128,15 @@ __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
   constexpr int kFragments = kRowTiles * kTokenTiles;
 #pragma unroll
   for (int f = 0; f < kFragments; ++f) {
-    const float(&own)[4] = sums[f / kTokenTiles][f % kTokenTiles];
-    partial_sums[(warp * kFragments + f) * kWarpSize + threadIdx.x] = {own[0], own[1], own[2], own[3]};
+    const float (&own)[4] = sums[f / kTokenTiles][f % kTokenTiles];
+    partial_sums[(warp * kFragments + f) * kWarpSize + threadIdx.x] = {own[0], own[1], own[2],
+                                                                       own[3]};
   }
   __syncthreads();
 #pragma unroll 1
   for (uint32_t j = warp / kRowTiles; j < kTokenTiles; j += warps / kRowTiles) {
-    const float4* terms = partial_sums + (warp % kRowTiles * kTokenTiles + j) * kWarpSize + threadIdx.x;
+    const float4* terms =
+        partial_sums + (warp % kRowTiles * kTokenTiles + j) * kWarpSize + threadIdx.x;
     float total[1][4] = {};
 #pragma unroll 4
     for (int other = 0; other < warps; ++other) {
@@ -142,19 +150,24 @@ __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
 }  // namespace
 
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
-  Parameters in = {p,
-                   RowSteps([&](int row) { return code_row_offset(p.w.layout, row, p.w.row_stride); }),
-                   RowSteps([&](int row) { return scale_row_offset(p.w.scales.layout, row, p.w.scales.row_stride); }),
-                   has_whole_pieces(p), bfloat16_parts(p)};
+  Parameters in = {
+      p, RowSteps([&](int row) { return code_row_offset(p.w.layout, row, p.w.row_stride); }),
+      RowSteps(
+          [&](int row) { return scale_row_offset(p.w.scales.layout, row, p.w.scales.row_stride); }),
+      has_whole_pieces(p), bfloat16_parts(p)};
   const int64_t token_tiles = ceil_div(p.m, plan.tile.tokens);
   for (in.first_slice = 0; in.first_slice < p.slices; in.first_slice += kMaxGridSide) {
-    for (in.first_token_tile = 0; in.first_token_tile < token_tiles; in.first_token_tile += kMaxGridSide) {
-      const dim3 blocks(ceil_div(p.n, plan.tile.rows), std::min(token_tiles - in.first_token_tile, kMaxGridSide),
+    for (in.first_token_tile = 0; in.first_token_tile < token_tiles;
+         in.first_token_tile += kMaxGridSide) {
+      const dim3 blocks(ceil_div(p.n, plan.tile.rows),
+                        std::min(token_tiles - in.first_token_tile, kMaxGridSide),
                         std::min(p.slices - in.first_slice, kMaxGridSide));
-      const Grid grid = {blocks, dim3(kWarpSize, plan.k_split), sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
+      const Grid grid = {blocks, dim3(kWarpSize, plan.k_split),
+                         sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
       with_format_and_source(p, [&](auto format, auto source) {
         with_tile<kMmaTiles>(plan.tile, [&](auto rows, auto tokens) {
-          launch<mma_kernel<decltype(format)::value, decltype(source)::value, rows() / 16, tokens() / 8>>(queue, grid, in);
+          launch<mma_kernel<decltype(format)::value, decltype(source)::value, rows() / 16,
+                            tokens() / 8>>(queue, grid, in);
         });
       });
     }

@@ -34,8 +34,10 @@ class WeightColumn {
   FP4_DEVICE WeightColumn(const Product& p, int slice, int first_k) : p_(p) {
     const uint32_t k = min(first_k, int(p.k) - kPiece);
     codes_ = materialize(p.w.data + slice * p.w.slice_stride + k / 2);
-    scales_ = materialize(p.w.scales.data + slice * p.w.scales.slice_stride +
-                          scale_column_offset(kLayout, k / block_size(kFormat) & (kLayout == ScaleLayout::blocked ? ~3 : ~0)));
+    scales_ =
+        materialize(p.w.scales.data + slice * p.w.scales.slice_stride +
+                    scale_column_offset(kLayout, k / block_size(kFormat) &
+                                                     (kLayout == ScaleLayout::blocked ? ~3 : ~0)));
   }
 
   FP4_DEVICE void load_pair(int pair, PackedPiece (&rows)[2]) const {
@@ -46,13 +48,15 @@ class WeightColumn {
     for (int member = 0; member < 2; ++member) {
       const uint4 v = load_once(codes(pair, member));
       rows[member] = {{v.x, v.y, v.z, v.w},
-                      kLayout == ScaleLayout::blocked ? (&words.x)[member] : load<Scales>(scales(pair, member))};
+                      kLayout == ScaleLayout::blocked ? (&words.x)[member]
+                                                      : load<Scales>(scales(pair, member))};
     }
   }
 
   // Apart from the load, so that nothing waits for it early.
   FP4_DEVICE void pick_scales(PackedPiece (&rows)[2]) const {
-    const int shift = kLayout == ScaleLayout::blocked ? threadIdx.x * kScalesPerPiece<kFormat> % 4 * 8 : 0;
+    const int shift =
+        kLayout == ScaleLayout::blocked ? threadIdx.x * kScalesPerPiece<kFormat> % 4 * 8 : 0;
     rows[0].scales >>= shift, rows[1].scales >>= shift;
   }
 
@@ -94,7 +98,8 @@ class Token {
 
   FP4_DEVICE Token(const Product& p, int slice, int first_k) {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) load_activations<kFormat, kSource>(p, slice, 0, first_k, part, pairs_[part]);
+    for (int part = 0; part < kParts; ++part)
+      load_activations<kFormat, kSource>(p, slice, 0, first_k, part, pairs_[part]);
     if constexpr (kIsFloat16) to_float16_in_memory_order(pairs_[0]);
   }
 
@@ -115,7 +120,8 @@ template <int kParts>
 FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
   float sums[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = kParts == 1 ? parts[0][i] : parts[0][i] + parts[kParts - 1][i];
+  for (int i = 0; i < 4; ++i)
+    sums[i] = kParts == 1 ? parts[0][i] : parts[0][i] + parts[kParts - 1][i];
   const bool odd_row = threadIdx.x & 4;
   float sum = odd_row ? sums[3] : sums[0];
   sum += __shfl_xor_sync(kAllLanes, odd_row ? sums[1] : sums[2], 4);
@@ -125,7 +131,8 @@ FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
 
 // Adds up the warps' sums, in a fixed order, and stores the block's rows.
 template <ScaleLayout kLayout>
-FP4_DEVICE void finish_rows(const Product& p, int slice, int first_pair, int pairs, const float* partial_sums, float correction) {
+FP4_DEVICE void finish_rows(const Product& p, int slice, int first_pair, int pairs,
+                            const float* partial_sums, float correction) {
   const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
   const int threads = blockDim.z * blockDim.y * kWarpSize;
   if (thread >= round_up(2 * pairs, kWarpSize)) {
@@ -144,7 +151,8 @@ FP4_DEVICE void finish_rows(const Product& p, int slice, int first_pair, int pai
 #pragma unroll 4
     for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
     if (row_of(i) < p.n)
-      store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)), terms.finish(sum, correction, token_scale));
+      store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)),
+                  terms.finish(sum, correction, token_scale));
   }
 }
 
@@ -161,12 +169,14 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   const int slice = blockIdx.y, block = blockIdx.x;
   const int first_pair = block * split.pairs_per_block + min(block, split.longer_blocks);
   const int pairs = split.pairs_per_block + (block < split.longer_blocks);
-  const int step = blockDim.z, begin = first_pair + warp_uniform(threadIdx.z), end = first_pair + pairs;
+  const int step = blockDim.z, begin = first_pair + warp_uniform(threadIdx.z),
+            end = first_pair + pairs;
   const int first_k = (threadIdx.y * kWarpSize + threadIdx.x) * kPiece;
 
   const WeightColumn<kFormat, kLayout> w(p, slice, first_k);
 #pragma unroll 1
-  for (int pair = begin; pair < min(end, begin + kPairsPrefetched * step); pair += step) w.prefetch_pair(pair);
+  for (int pair = begin; pair < min(end, begin + kPairsPrefetched * step); pair += step)
+    w.prefetch_pair(pair);
   wait_for_previous_kernel();
 
   PackedPiece rows[kPairsInFlight][2];
@@ -205,11 +215,12 @@ void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
   const Grid grid = {dim3(blocks, p.slices), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
   with_format_and_source(p, [&](auto format, auto source) {
-    with_constant<ScaleLayout::row, ScaleLayout::blocked, ScaleLayout::aiter>(p.w.scales.layout, [&](auto layout) {
-      constexpr Format kFormat = decltype(format)::value;
-      if constexpr (kFormat == Format::mxfp4 || layout() != ScaleLayout::aiter)
-        launch<gemv_kernel<kFormat, layout(), decltype(source)::value>>(queue, grid, p, split);
-    });
+    with_constant<ScaleLayout::row, ScaleLayout::blocked, ScaleLayout::aiter>(
+        p.w.scales.layout, [&](auto layout) {
+          constexpr Format kFormat = decltype(format)::value;
+          if constexpr (kFormat == Format::mxfp4 || layout() != ScaleLayout::aiter)
+            launch<gemv_kernel<kFormat, layout(), decltype(source)::value>>(queue, grid, p, split);
+        });
   });
 }
 

@@ -1,12 +1,7 @@
+// Lists the plans that can serve a product, and picks the cheapest.
 #include "cuda/plan.h"
 
-#include <algorithm>
-#include <atomic>
-#include <iterator>
-#include <mutex>
-#include <optional>
-#include <set>
-#include <sstream>
+#include <limits>
 
 namespace fp4::cuda {
 namespace {
@@ -18,148 +13,129 @@ bool is_aligned(const void* data, int64_t strides, int alignment) {
   return (reinterpret_cast<uintptr_t>(data) | strides) % alignment == 0;
 }
 
-// True if a piece of the weight is one 16-byte load, and its scales one more.
-bool has_plain_weight(const Product& p) {
-  const auto& scales = p.w.scales;
-  return p.w.layout == CodeLayout::row && p.k > 0 && p.k % 32 == 0 &&
-         is_aligned(p.w.data, p.w.slice_stride | p.w.row_stride, 16) &&
-         is_aligned(scales.data, scales.slice_stride | scales.row_stride, 32 / block_size(p.format)) &&
-         std::max({p.slices * p.n, p.slices * p.m, p.k, p.w.row_stride, scales.row_stride}) < kLargest;
+// What all kernels but mma ask of a product.
+bool is_plain(const Product& p) {
+  const int64_t largest =
+      std::max({p.slices * p.n, p.slices * p.m, p.k, p.w.row_stride, p.w.scales.row_stride});
+  return p.w.layout == CodeLayout::row && p.k > 0 && has_whole_pieces(p) && largest < kLargest;
+}
+
+// A cluster lies within one of the chip's groups of multiprocessors, which not every size divides.
+int multiprocessors_for_clusters(int size, const Card& card) {
+  constexpr int kOf132[] = {132, 132, 117, 120, 110, 102, 105, 120};  // measured on an H100
+  return card.sm_count * kOf132[size - 1] / 132;
 }
 
 template <class Visit>
-void visit_gemv_plans(const Product& p, const Card& card, Visit visit) {
-  if (p.m != 1 || p.x.dtype == Dtype::float32 || !has_plain_weight(p)) return;
-  if (p.w.scales.layout == ScaleLayout::blocked && !is_aligned(p.w.scales.data, 0, 8)) return;
-  const int64_t chunks = ceil_div(p.k, kGemvWarpK), pairs = gemv_row_pairs(p);
-  const int k_split = chunks;
-  if (chunks * bfloat16_parts(p) > kGemvMaxWarps || p.slices > 65535) return;
-  // Two blocks to a multiprocessor. A short product leaves room for the next kernel's blocks, and a
-  // long one runs best with fewer loads in flight.
-  const int64_t blocks = std::max<int64_t>(2 * card.sm_count / p.slices, ceil_div(pairs * k_split, 4096));
-  const int64_t steps = pairs * k_split / blocks;
-  const int warps = bfloat16_parts(p) > 1 || steps < 40 ? 8 : steps > 200 && 12 % k_split == 0 ? 12 : 16;
-  const int groups = std::clamp<int64_t>(warps / k_split, 1, pairs);
-  visit(Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * p.slices, false, 0});
-}
+class Planner {
+ public:
+  // Unless `thorough`, it leaves out tiles that are plainly wrong for the number of tokens.
+  Planner(const Product& p, const Card& card, bool thorough, Visit visit)
+      : p_(p), card_(card), thorough_(thorough), visit_(visit) {}
 
-template <class Visit>
-void visit_mma_plans(const Product& p, const Card&, Visit visit) {
-  for (const Tile& tile : kMmaTiles) {
-    if (tile.tokens > 8 && tile.tokens >= 2 * p.m) continue;
-    const int64_t blocks = p.slices * ceil_div(p.n, tile.rows) * ceil_div(p.m, tile.tokens);
+  void visit_all() const {
+    const bool plain = is_plain(p_);
+    if (plain && p_.m == 1) visit_gemv();
+    for (Tile tile : kMmaTiles) visit_mma(tile);
+    if (!plain || card_.capability != 90 || p_.w.row_stride < p_.k / 2) return;
+    for (Tile tile : kWgmmaTiles) visit_wgmma(Kernel::wgmma, tile);
+    if (p_.x.dtype == Dtype::bfloat16 && !p_.quantize_x &&
+        (p_.m == 1 || p_.x.row_stride >= 2 * p_.k))
+      for (Tile tile : kWgmmaDirectTiles) visit_wgmma(Kernel::wgmma_direct, tile);
+    if (p_.format == Format::mxfp4 && (p_.quantize_x || bits_per_element(p_.x.dtype) <= 8))
+      for (Tile tile : kWgmmaFp8Tiles) visit_wgmma(Kernel::wgmma_fp8, tile);
+  }
+
+ private:
+  // Up to 16 tokens always share one tile, so that the weight is read once.
+  bool suits(Tile tile, int64_t tokens, int fewest, int most) const {
+    const int64_t wanted = p_.m <= 16 ? tokens : std::min<int64_t>(tokens / 4, most);
+    return thorough_ ||
+           (tile.tokens >= wanted && (tile.tokens == fewest || tile.tokens < 2 * tokens));
+  }
+
+  void visit_gemv() const {
+    const int k_split = ceil_div(p_.k, kGemvWarpK), parts = bfloat16_parts(p_);
+    if (parts > 2 || k_split * parts > kGemvMaxWarps || p_.slices > kMaxGridSide) return;
+    if (p_.w.scales.layout == ScaleLayout::blocked && !is_aligned(p_.w.scales.data, 0, 8)) return;
+    // Two blocks to a multiprocessor, or more if their sums would not fit in shared memory.
+    const int64_t pairs = gemv_row_pairs(p_);
+    const int64_t blocks =
+        std::max(2 * card_.sm_count / p_.slices, ceil_div(pairs * k_split, 4096));
+    // A short product leaves room for the next kernel's blocks, and a long one runs best with
+    // fewer loads in flight.
+    const int64_t steps = pairs * k_split / blocks;
+    const bool is_short = steps < 40, is_long = steps > 200;
+    const int warps = parts > 1 || (is_short && 8 % k_split == 0)  ? 8
+                      : (is_short || is_long) && 12 % k_split == 0 ? 12
+                                                                   : 16;
+    const int groups = std::clamp<int64_t>(warps / k_split, 1, pairs);
+    visit_(
+        Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * p_.slices});
+  }
+
+  void visit_mma(Tile tile) const {
+    if (!suits(tile, p_.m, 8, 16)) return;
+    const int64_t blocks = p_.slices * ceil_div(p_.n, tile.rows) * ceil_div(p_.m, tile.tokens);
     for (int warps = tile.rows / 16; warps <= mma_max_warps(tile); warps *= 2) {
-      if (warps > tile.rows / 16 && warps / 2 * kMmaWarpK >= p.k) break;
-      visit(Plan{Kernel::mma, tile, warps, blocks, false, 100.0f / warps});
-      if (p.quantize_x && p.k > 0) visit(Plan{Kernel::mma, tile, warps, blocks, true, 200});
+      visit_(Plan{Kernel::mma, tile, warps, blocks});
+      if (p_.quantize_x && p_.k > 0) visit_(Plan{Kernel::mma, tile, warps, blocks, true});
+      if (warps * kMmaWarpK >= p_.k) break;
     }
   }
-}
 
-template <class Visit>
-void visit_wgmma_plans(const Product& p, const Card& card, Visit visit) {
-  if (card.capability != 90 || !has_plain_weight(p) || p.w.row_stride < p.k / 2) return;
-  const auto visit_tile = [&](Kernel kernel, Tile tile) {
-    const int parts = wgmma_parts(p);
+  void visit_wgmma(Kernel kernel, Tile tile) const {
+    const int64_t tokens = wgmma_token_rows(p_);
+    if (!suits(tile, tokens, 16, 96) || tile.tokens % (8 * wgmma_parts(p_)) != 0) return;
+    const int64_t columns = p_.slices * ceil_div(tokens, tile.tokens),
+                  tiles = columns * ceil_div(p_.n, tile.rows);
+    if (tiles >= kLargest) return;
+
     const bool x_pass = kernel != Kernel::wgmma_direct;
-    const int64_t columns = p.slices * ceil_div(wgmma_token_rows(p), tile.tokens);
-    const int64_t tiles = columns * ceil_div(p.n, tile.rows);
-    if (tiles >= kLargest || tile.tokens % (8 * parts)) return;
-    const bool persistent = wgmma_teams(kernel, tile) == 1;
-    visit(Plan{kernel, tile, 1, persistent ? std::min<int64_t>(tiles, card.sm_count) : tiles, x_pass, 50});
-    if (persistent && tile.tokens >= 64)
-      visit(Plan{kernel, tile, 1, 2 * std::min<int64_t>(columns * ceil_div(p.n, 2 * tile.rows), card.sm_count / 2), x_pass, 50, true});
-    for (int split = 2; split <= wgmma_max_split(tile) && tiles * split <= (split == 2 ? 132 : split == 3 ? 117 : split == 4 || split == 8 ? 120 : split == 5 ? 110 : 102) && split * kWgmmaStageK <= p.k; ++split)
-      visit(Plan{kernel, tile, split, tiles * split, x_pass, 50});
-  };
-  for (const Tile& tile : kWgmmaTiles) visit_tile(Kernel::wgmma, tile);
-  if (p.x.dtype == Dtype::bfloat16 && !p.quantize_x && (p.m == 1 || p.x.row_stride >= 2 * p.k))
-    for (const Tile& tile : kWgmmaDirectTiles) visit_tile(Kernel::wgmma_direct, tile);
-  if (p.format == Format::mxfp4 && (p.quantize_x || bits_per_element(p.x.dtype) <= 8))
-    for (const Tile& tile : kWgmmaFp8Tiles) visit_tile(Kernel::wgmma_fp8, tile);
-}
-
-constexpr const char* kKernelNames[] = {"gemv", "mma", "wgmma", "wgmma_direct", "wgmma_fp8"};
-
-std::string name_of(Kernel kernel, Tile tile) {
-  return std::string(kKernelNames[int(kernel)]) + " rows=" + std::to_string(tile.rows) +
-         " tokens=" + std::to_string(tile.tokens);
-}
-
-using Words = std::set<std::string>;
-
-Words split(const std::string& text) {
-  std::istringstream stream(text);
-  return {std::istream_iterator<std::string>(stream), {}};
-}
-
-bool is_setting(const std::string& word) {
-  const size_t digits = word.find('=') + 1;
-  return split("rows= tokens= k_split= blocks= x_pass= share_x=").contains(word.substr(0, digits)) &&
-         digits < word.size() && word.find_first_not_of("0123456789", digits) == word.npos;
-}
-
-std::atomic<bool> is_forced;  // spares other calls the lock
-std::mutex forced_mutex;
-Words forced_words;
-
-std::optional<Plan> best_forced_plan(const Product& p, const Card& card) {
-  const std::lock_guard lock(forced_mutex);
-  std::optional<Plan> best;
-  for (const Plan& plan : candidate_plans(p, card)) {
-    if (std::ranges::includes(split(describe(plan)), forced_words) &&
-        (!best || plan.estimate_us < best->estimate_us))
-      best = plan;
+    // Teams add up in the ring, which then cannot be filled for a next tile.
+    const bool persistent = wgmma_teams(tile) == 1;
+    visit_(Plan{kernel, tile, 1, persistent ? std::min<int64_t>(tiles, card_.sm_count) : tiles,
+                x_pass});
+    if (persistent && tile.tokens >= 96) {
+      const int64_t pairs =
+          std::min<int64_t>(columns * ceil_div(p_.n, 2 * tile.rows), card_.sm_count / 2);
+      if (pairs > 0) visit_(Plan{kernel, tile, 1, 2 * pairs, x_pass, true});
+    }
+    for (int split = 2; split <= wgmma_max_split(tile) && split * kWgmmaStageK <= p_.k; ++split) {
+      if (tiles * split > multiprocessors_for_clusters(split, card_)) break;
+      visit_(Plan{kernel, tile, split, tiles * split, x_pass});
+    }
   }
-  return best;
-}
+
+  const Product& p_;
+  const Card& card_;
+  bool thorough_;
+  Visit visit_;
+};
 
 }  // namespace
 
 bool has_whole_pieces(const Product& p) {
   const auto& scales = p.w.scales;
   return p.k % 32 == 0 && is_aligned(p.w.data, p.w.slice_stride | p.w.row_stride, 16) &&
-         is_aligned(scales.data, scales.slice_stride | scales.row_stride, 32 / block_size(p.format));
+         is_aligned(scales.data, scales.slice_stride | scales.row_stride,
+                    32 / block_size(p.format));
 }
 
 std::vector<Plan> candidate_plans(const Product& p, const Card& card) {
   std::vector<Plan> plans;
-  const auto keep = [&](const Plan& plan) { plans.push_back(plan); };
-  visit_gemv_plans(p, card, keep);
-  visit_mma_plans(p, card, keep);
-  visit_wgmma_plans(p, card, keep);
+  Planner(p, card, true, [&](const Plan& plan) { plans.push_back(plan); }).visit_all();
   return plans;
 }
 
 Plan choose_plan(const Product& p, const Card& card) {
-  if (const auto forced = is_forced ? best_forced_plan(p, card) : std::nullopt) return *forced;
-  const std::vector<Plan> plans = candidate_plans(p, card);
-  return *std::min_element(plans.begin(), plans.end(), [](const Plan& a, const Plan& b) { return a.estimate_us < b.estimate_us; });
-}
-
-std::string describe(const Plan& plan) {
-  return name_of(plan.kernel, plan.tile) + " k_split=" + std::to_string(plan.k_split) +
-         " blocks=" + std::to_string(plan.blocks) + " x_pass=" + std::to_string(plan.x_pass) + " share_x=" + std::to_string(plan.share_x);
-}
-
-std::vector<std::string> list_kernels(int capability) {
-  std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)]};
-  for (Tile tile : kMmaTiles) names.push_back(name_of(Kernel::mma, tile));
-  if (capability != 90) return names;
-  for (Tile tile : kWgmmaTiles) names.push_back(name_of(Kernel::wgmma, tile));
-  for (Tile tile : kWgmmaDirectTiles) names.push_back(name_of(Kernel::wgmma_direct, tile));
-  for (Tile tile : kWgmmaFp8Tiles) names.push_back(name_of(Kernel::wgmma_fp8, tile));
-  return names;
-}
-
-bool force_plan(const std::string& text) {
-  const Words words = split(text);
-  for (const std::string& word : words)
-    if (!is_setting(word) && !std::ranges::count(kKernelNames, word)) return false;
-  const std::lock_guard lock(forced_mutex);
-  forced_words = words;
-  is_forced = !words.empty();
-  return true;
+  if (const std::optional<Plan> forced = forced_plan(p, card)) return *forced;
+  Plan best = {};
+  float least = std::numeric_limits<float>::infinity();
+  Planner(p, card, false, [&](const Plan& plan) {
+    if (const float us = estimate_us(p, plan, card); us < least) best = plan, least = us;
+  }).visit_all();
+  return best;
 }
 
 }  // namespace fp4::cuda

@@ -29,8 +29,10 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const uint4* data, int64
 }  // namespace
 }  // namespace fp4::cuda
 
-extern "C" __attribute__((visibility("default"))) int torch_fp4_read_floor(const void* data, int64_t bytes,
-                                                                           int blocks, int overlap, void* stream) {
+extern "C" __attribute__((visibility("default"))) int torch_fp4_read_floor(const void* data,
+                                                                           int64_t bytes,
+                                                                           int blocks, int overlap,
+                                                                           void* stream) {
   using namespace fp4::cuda;
   const Card card = {overlap ? 90 : 80, 0};  // only Hopper and later overlap launches
   try {

@@ -2,8 +2,8 @@
 // float16 is the sum of two parts and float32 of three, and a kernel multiplies each part in turn.
 #pragma once
 
-#include "cuda/common/launch.cuh"
 #include "cuda/common/encode.cuh"
+#include "cuda/common/launch.cuh"
 
 namespace fp4::cuda {
 
@@ -58,8 +58,11 @@ enum class Source {
 constexpr Source source_of(const Product& p) {
   const bool is_bfloat16 = p.x.dtype == Dtype::bfloat16;
   if (p.quantize_x)
-    return is_bfloat16 && p.format == Format::mxfp4 && !p.x.global_scale.data ? Source::rounded : Source::quantized;
-  return is_bfloat16 ? Source::bfloat16 : bits_per_element(p.x.dtype) <= 8 ? Source::narrow : Source::wide;
+    return is_bfloat16 && p.format == Format::mxfp4 && !p.x.global_scale.data ? Source::rounded
+                                                                              : Source::quantized;
+  return is_bfloat16                        ? Source::bfloat16
+         : bits_per_element(p.x.dtype) <= 8 ? Source::narrow
+                                            : Source::wide;
 }
 
 // One part of the piece of a token that starts at `first_k`, without the global scale and in
@@ -75,7 +78,8 @@ FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token,
     const Mxfp4Rounder rounder(x);
     const Pair scale = broadcast_half(decode_scales<Format::mxfp4, 0>(rounder.scale), 0);
 #pragma unroll
-    for (Pair& pair : x.words) pair = select_bits(kPairSigns, pair, multiply_pairs(rounder.magnitudes(pair), scale));
+    for (Pair& pair : x.words)
+      pair = select_bits(kPairSigns, pair, multiply_pairs(rounder.magnitudes(pair), scale));
     to_word_order(x, 0, pairs);
   } else if constexpr (kSource == Source::quantized) {
     const float global_scale = p.x.global_scale.at(slice, token);
@@ -108,7 +112,8 @@ FP4_DEVICE void store_interleaved(const uint32_t (&words)[kWords], uint8_t* to) 
   for (int i = 0; i < kWords; ++i) (&chunks[quad][i].x)[member] = words[i];
   __syncwarp(quad_lanes);
 #pragma unroll
-  for (int i = 0; i < kWords; i += 4) reinterpret_cast<uint4*>(to)[i + member] = chunks[quad][i + member];
+  for (int i = 0; i < kWords; i += 4)
+    reinterpret_cast<uint4*>(to)[i + member] = chunks[quad][i + member];
   __syncwarp(quad_lanes);
 }
 
@@ -116,7 +121,8 @@ FP4_DEVICE void store_interleaved(const uint32_t (&words)[kWords], uint8_t* to) 
 template <class Body>
 void with_format_and_source(const Product& p, Body body) {
   const Source source = source_of(p);
-  if (source == Source::rounded) return body(Constant<Format::mxfp4>(), Constant<Source::rounded>());
+  if (source == Source::rounded)
+    return body(Constant<Format::mxfp4>(), Constant<Source::rounded>());
   with_format(p.format, [&](auto format) {
     with_constant<Source::bfloat16, Source::narrow, Source::quantized, Source::wide>(
         source, [&](auto constant) { body(format, constant); });

@@ -13,7 +13,9 @@ class Divider {
  public:
   FP4_DEVICE explicit Divider(float divisor)
       // Away from float32's limits, the remainder neither underflows nor overflows.
-      : shift_(divisor < 0x1p-60f ? 0x1p80f : divisor > 0x1p60f ? 0x1p-80f : 1.0f),
+      : shift_(divisor < 0x1p-60f  ? 0x1p80f
+               : divisor > 0x1p60f ? 0x1p-80f
+                                   : 1.0f),
         divisor_(fminf(fmaxf(divisor * shift_, 0x1p-100f), 0x1p100f)),
         reciprocal_(1.0f / divisor_) {}
 
@@ -74,14 +76,14 @@ FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, fl
 class Mxfp4Rounder {
  public:
   FP4_DEVICE explicit Mxfp4Rounder(const FloatPiece<Dtype::bfloat16>& x)
-      : scale(scale_of(x.largest_bits(0, kPiece))),
-        inverse_((254 - scale) * 0x00800080) {}
+      : scale(scale_of(x.largest_bits(0, kPiece))), inverse_((254 - scale) * 0x00800080) {}
 
   // The magnitudes of a pair's codes. Adding 64 times a binade leaves one bit of its mantissa.
   FP4_DEVICE Pair magnitudes(Pair pair) const {
     const __nv_bfloat162 scaled = __habs2(as_bfloat162(multiply_pairs(pair, inverse_)));
     const Pair clipped = as_pair(__hmin2(scaled, as_bfloat162(power_of_two_pair(2) | 0x00400040)));
-    const Pair binade = as_pair(__hmax2(as_bfloat162(clipped & 0x7F807F80), as_bfloat162(power_of_two_pair(0))));
+    const Pair binade =
+        as_pair(__hmax2(as_bfloat162(clipped & 0x7F807F80), as_bfloat162(power_of_two_pair(0))));
     const Pair raised = multiply_add_pairs(binade, power_of_two_pair(6), clipped);
     return multiply_add_pairs(binade, power_of_two_pair(6) | kPairSigns, raised);
   }
@@ -91,7 +93,8 @@ class Mxfp4Rounder {
  private:
   // `choose_scale` by the default rule, with no branch.
   static FP4_DEVICE uint32_t scale_of(uint32_t largest_bits) {
-    return largest_bits >= kInfinityBits ? nan_scale(Format::mxfp4) : max((largest_bits + 0x200000) >> 23, 2u) - 2;
+    return largest_bits >= kInfinityBits ? nan_scale(Format::mxfp4)
+                                         : max((largest_bits + 0x200000) >> 23, 2u) - 2;
   }
 
   Pair inverse_;

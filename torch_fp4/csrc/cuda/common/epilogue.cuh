@@ -66,7 +66,8 @@ class FragmentStore {
   // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after, for i below
   // `count`. The sums are used up.
   template <int kCount>
-  FP4_DEVICE void operator()(int64_t first_token, float (&sums)[kCount][4], int count = kCount) const {
+  FP4_DEVICE void operator()(int64_t first_token, float (&sums)[kCount][4],
+                             int count = kCount) const {
     if (row_ >= p_.n || first_token >= p_.m) return;
     const int tokens = int(min(p_.m - first_token, int64_t(8 * count)));
     // All loads come before the first store, which they could not pass.
@@ -75,13 +76,18 @@ class FragmentStore {
       finish(sums, [&](int) { return first_token_scale_; });
     } else {
       const float* scales = x.data + slice_ * x.slice_stride + first_token * x.row_stride;
-      finish(sums, [&](int token) { return token < tokens ? load<float>(scales + token * x.row_stride) : 0.0f; });
+      finish(sums, [&](int token) {
+        return token < tokens ? load<float>(scales + token * x.row_stride) : 0.0f;
+      });
     }
 
     const FloatView<void>& out = p_.out;
     const int64_t index = out.index(slice_, first_token, row_);
-    const bool paired = out.column_stride == 1 && out.dtype != Dtype::float32 &&
-                        (p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2) % 2 == 0;
+    const bool paired =
+        out.column_stride == 1 && out.dtype != Dtype::float32 &&
+        (p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2) %
+                2 ==
+            0;
     if (!paired) {
       for_each_token(index, tokens, sums, [&](int64_t at, float first, float second) {
         store_float(out.data, out.dtype, at, first);
@@ -118,7 +124,8 @@ class FragmentStore {
 
   // `at` is an index or a pointer.
   template <class Place, int kCount, class Write>
-  FP4_DEVICE void for_each_token(Place at, int tokens, const float (&sums)[kCount][4], Write write) const {
+  FP4_DEVICE void for_each_token(Place at, int tokens, const float (&sums)[kCount][4],
+                                 Write write) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i, at += 8 * p_.out.row_stride) {
       if (8 * i < tokens) write(at, sums[i][0], sums[i][2]);

@@ -59,8 +59,8 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {unsigned(grid.cluster), 1, 1};
   }
-  const cudaLaunchConfig_t config = {
-      grid.blocks, grid.threads, grid.shared_bytes, queue.stream, attributes, count};
+  const cudaLaunchConfig_t config = {grid.blocks,  grid.threads, grid.shared_bytes,
+                                     queue.stream, attributes,   count};
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launch a kernel");
 }
 

@@ -26,7 +26,8 @@ namespace fp4::cuda {
 FP4_DEVICE void to_float16_in_memory_order(Pair (&pairs)[kPiece / 2]);
 
 // `multiply_piece` for NVFP4, in about half the instructions.
-FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pair (&x)[kPiece / 2], float (&sums)[4]);
+FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pair (&x)[kPiece / 2],
+                                          float (&sums)[4]);
 
 #if FP4_NATIVE_E2M1
 
@@ -45,14 +46,17 @@ FP4_DEVICE void to_float16_in_memory_order(Pair (&pairs)[kPiece / 2]) {
       values[i + 4] = __high2float(as_bfloat162(pairs[first + i]));
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[first + i] = bit_cast<Pair>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+    for (int i = 0; i < 4; ++i)
+      pairs[first + i] = bit_cast<Pair>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
   }
 }
 
-FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pair (&x)[kPiece / 2], float (&sums)[4]) {
+FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pair (&x)[kPiece / 2],
+                                          float (&sums)[4]) {
   const auto decode = [&](int row, int byte) {
     const __half2 scales = __nv_cvt_fp8x2_to_halfraw2(rows[row].scales, __NV_E4M3);
-    const __half2 codes = __nv_cvt_fp4x2_to_halfraw2(rows[row].words[byte / 4] >> byte % 4 * 8, __NV_E2M1);
+    const __half2 codes =
+        __nv_cvt_fp4x2_to_halfraw2(rows[row].words[byte / 4] >> byte % 4 * 8, __NV_E2M1);
     return bit_cast<Pair>(__hmul2_rn(codes, byte < 8 ? __low2half2(scales) : __high2half2(scales)));
   };
 #pragma unroll
@@ -60,8 +64,8 @@ FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pa
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(decode(0, byte)), "r"(decode(1, byte)), "r"(decode(0, byte + 1)), "r"(decode(1, byte + 1)),
-          "r"(x[byte]), "r"(x[byte + 1]));
+        : "r"(decode(0, byte)), "r"(decode(1, byte)), "r"(decode(0, byte + 1)),
+          "r"(decode(1, byte + 1)), "r"(x[byte]), "r"(x[byte + 1]));
   }
 }
 

@@ -15,7 +15,8 @@ struct PackedRow {
   const uint8_t* codes;
   const uint8_t* scales;
 
-  FP4_DEVICE PackedRow(const uint8_t* codes, const uint8_t* scales) : codes(codes), scales(scales) {}
+  FP4_DEVICE PackedRow(const uint8_t* codes, const uint8_t* scales)
+      : codes(codes), scales(scales) {}
   FP4_DEVICE PackedRow(const Operand& operand, int64_t slice, int64_t row)
       : codes(operand.row(slice, row)), scales(operand.scales.row(slice, row)) {}
 
@@ -32,9 +33,10 @@ struct PieceOffsets {
 
   FP4_DEVICE PieceOffsets(const Operand& operand, int64_t first_k, int64_t k)
       : codes(code_column_offset(operand.layout, first_k >> 1)),
-        scales(scale_column_offset(operand.scales.layout,
-                                   uint64_t(first_k) / block_size(kFormat))),
-        halves(first_k >= k ? 0 : kFormat == Format::nvfp4 && first_k + kPiece > k ? 1 : 2) {}
+        scales(scale_column_offset(operand.scales.layout, uint64_t(first_k) / block_size(kFormat))),
+        halves(first_k >= k                                       ? 0
+               : kFormat == Format::nvfp4 && first_k + kPiece > k ? 1
+                                                                  : 2) {}
 };
 
 // Needs no alignment but the binding's.

@@ -32,7 +32,8 @@ FP4_DEVICE void prefetch_to_l2(const void* address) {
 }
 
 FP4_DEVICE void prefetch_to_l2_if(bool condition, const void* address) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"(int(condition)));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(int(condition)));
 }
 
 // For bytes that are read once, and would only push the activations and scales out of L1.

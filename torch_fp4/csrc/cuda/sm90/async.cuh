@@ -27,9 +27,11 @@ FP4_DEVICE void publish_barriers() {
 
 // The barrier may be in any block of the cluster.
 FP4_DEVICE void arrive_if(bool condition, uint32_t barrier) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0;\n"
-               "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier), "r"(int(condition))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0;\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(int(condition))
+      : "memory");
 }
 
 FP4_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
@@ -73,8 +75,8 @@ FP4_DEVICE uint32_t address_in_block(uint32_t address, int rank) {
 // Stores in another block of the cluster, and counts the bytes on a barrier there.
 FP4_DEVICE void send_to_block(int rank, uint32_t address, uint32_t barrier, const float (&v)[4]) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-          address_in_block(address, rank)),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in_block(address, rank)),
       "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(address_in_block(barrier, rank))
       : "memory");
 }
@@ -119,7 +121,8 @@ struct Extent {
 };
 
 // A box is swizzled over its own width, which is 64 or 128 bytes.
-inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_rows, int box_bytes) {
+inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_rows,
+                                 int box_bytes) {
   // Found through the runtime, so that the library loads on machines with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -132,7 +135,8 @@ inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_
   // A dimension of size one may have any stride in torch, but not in a tensor map.
   const int64_t slices = operand.slice_stride ? extent.slices : 1;
   const int64_t row_stride = extent.rows > 1 ? operand.row_stride : round_up(extent.bytes, 16);
-  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes), cuuint64_t(extent.rows), cuuint64_t(slices)};
+  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes), cuuint64_t(extent.rows),
+                              cuuint64_t(slices)};
   const cuuint64_t strides[] = {cuuint64_t(row_stride),
                                 cuuint64_t(slices > 1 ? operand.slice_stride : row_stride)};
   const cuuint32_t box[] = {cuuint32_t(box_bytes), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
@@ -144,7 +148,8 @@ inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_
              box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
-    throw std::runtime_error("torch_fp4: CUDA refused a tensor map: error " + std::to_string(status));
+    throw std::runtime_error("torch_fp4: CUDA refused a tensor map: error " +
+                             std::to_string(status));
   return source;
 }
 

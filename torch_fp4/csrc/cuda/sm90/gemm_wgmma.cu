@@ -45,11 +45,13 @@ constexpr int kStageBytes = 2 * kWgmmaStageK;
 // Each quad converts one stage of one token. The parts of eight tokens follow each other.
 template <Format kFormat, Source kSource>
 __global__ void __launch_bounds__(kPassThreads)
-    reorder_kernel(const __grid_constant__ Product p, Divisor stages, Divisor tokens, int parts, uint8_t* out) {
+    reorder_kernel(const __grid_constant__ Product p, Divisor stages, Divisor tokens, int parts,
+                   uint8_t* out) {
   let_next_kernel_start();
   uint32_t slice = blockIdx.x * (kPassThreads / 4) + threadIdx.x / 4;
   const uint32_t stage = stages.peel(slice), token = tokens.peel(slice);
-  const int64_t row = (slice * round_up(tokens.value, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
+  const int64_t row =
+      (slice * round_up(tokens.value, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
   const int first_k = stage * kWgmmaStageK + threadIdx.x % 4 * kPiece;
   wait_for_previous_kernel();
   if (slice >= p.slices) return;
@@ -57,7 +59,8 @@ __global__ void __launch_bounds__(kPassThreads)
   for (int part = 0; part < (kSource == Source::wide ? parts : 1); ++part) {
     Pair pairs[kPiece / 2];
     load_activations<kFormat, kSource>(p, slice, token, first_k, part, pairs);
-    store_interleaved<kPassThreads>(pairs, out + ((row + 8 * part) * stages.value + stage) * kStageBytes);
+    store_interleaved<kPassThreads>(pairs,
+                                    out + ((row + 8 * part) * stages.value + stage) * kStageBytes);
   }
 }
 
@@ -68,10 +71,13 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
   auto* data = static_cast<uint8_t*>(scratch.allocate(p.slices * slice_bytes));
   const Grid grid = {dim3(ceil_div(4 * p.slices * p.m * stages, kPassThreads)), kPassThreads};
   with_format_and_source(p, [&](auto format, auto source) {
-    launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts, data);
+    launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts,
+                                               data);
   });
   return {{data, Dtype::bfloat16, CodeLayout::row, slice_bytes, bytes},
-          wgmma_token_rows(p), bytes, parts};
+          wgmma_token_rows(p),
+          bytes,
+          parts};
 }
 
 }  // namespace
@@ -83,7 +89,8 @@ void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Qu
   with_format(p.format, [&](auto format) {
     with_tile<kWgmmaTiles>(plan.tile, [&](auto rows, auto tokens) {
       using S = Shape<Kernel::wgmma, rows(), tokens()>;
-      launch_pipeline<Bfloat16Math<decltype(format)::value, S, WordOrderDecoder>>(p, x, plan, {}, queue);
+      launch_pipeline<Bfloat16Math<decltype(format)::value, S, WordOrderDecoder>>(p, x, plan, {},
+                                                                                  queue);
     });
   });
 }

@@ -31,8 +31,10 @@ class BlockTable {
   // The first and the last four codes of a word.
   FP4_DEVICE void decode(uint32_t word, uint32_t& first, uint32_t& last) const {
     const uint32_t magnitudes = word & 0x77777777, even = word << 4;
-    first = select_bits(0x80808080, permute_bytes(even, word, 0x5140), permute_bytes(low_, high_, magnitudes));
-    last = select_bits(0x80808080, permute_bytes(even, word, 0x7362), permute_bytes(low_, high_, magnitudes >> 16));
+    first = select_bits(0x80808080, permute_bytes(even, word, 0x5140),
+                        permute_bytes(low_, high_, magnitudes));
+    last = select_bits(0x80808080, permute_bytes(even, word, 0x7362),
+                       permute_bytes(low_, high_, magnitudes >> 16));
   }
 
  private:
@@ -52,12 +54,14 @@ constexpr int kPassThreads = kPassWarps * kWarpSize;
 constexpr int kPassRows = kPassThreads / 8;
 
 // The largest of every `step`-th scale of a row, from `first` on.
-FP4_DEVICE uint32_t largest_scale(const Product& p, const Operand& operand, int slice, int row, int first, int step) {
+FP4_DEVICE uint32_t largest_scale(const Product& p, const Operand& operand, int slice, int row,
+                                  int first, int step) {
   const uint8_t* scales = operand.scales.row(slice, row);
   uint32_t largest = 0;
 #pragma unroll 8
   for (int column = first; column < p.k / kPiece; column += step)
-    largest = max(largest, load<uint8_t>(scales + scale_column_offset(operand.scales.layout, column)));
+    largest =
+        max(largest, load<uint8_t>(scales + scale_column_offset(operand.scales.layout, column)));
   return largest;
 }
 
@@ -96,13 +100,15 @@ FP4_DEVICE uint32_t top_of_token(const Product& p, int slice, int token, float g
     uint32_t largest = 0;
 #pragma unroll 2
     for (int k = threadIdx.x * kPiece; k < p.k; k += kPassThreads * kPiece)
-      largest = max(largest, FloatPiece<kDtype>(p.x.row(slice, token), k, p.k).largest_bits(0, kPiece));
+      largest =
+          max(largest, FloatPiece<kDtype>(p.x.row(slice, token), k, p.k).largest_bits(0, kPiece));
     return choose_scale<kMxfp4>(default_rule(kMxfp4), largest_in_block(largest), global_scale);
   }
 }
 
 // Times 2^-112, a bfloat16 has the bits of an E5M2 at the bottom of its exponent.
-FP4_DEVICE void round_to_e5m2(const FloatPiece<Dtype::bfloat16>& x, uint32_t top, uint32_t (&fours)[kPiece / 4]) {
+FP4_DEVICE void round_to_e5m2(const FloatPiece<Dtype::bfloat16>& x, uint32_t top,
+                              uint32_t (&fours)[kPiece / 4]) {
   const Mxfp4Rounder rounder(x);
   const uint32_t drop = top - rounder.scale;
   const Pair factor = drop > kLargestDrop ? 0 : power_of_two_pair(kTopScaleLog2 - 112 - int(drop));
@@ -135,11 +141,13 @@ FP4_DEVICE void prepare_token(const Product& p, const Prepared& out, uint32_t in
       if constexpr (kDtype == Dtype::e2m1) {
         piece = load_packed_piece(PackedRow(p.x, slice, token), PieceOffsets<kMxfp4>(p.x, k, p.k));
       } else {
-        piece = quantize_piece<kMxfp4>(FloatPiece<kDtype>(p.x.row(slice, token), k, p.k), default_rule(kMxfp4), global_scale);
+        piece = quantize_piece<kMxfp4>(FloatPiece<kDtype>(p.x.row(slice, token), k, p.k),
+                                       default_rule(kMxfp4), global_scale);
       }
       const BlockTable table(top - piece.scales);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) table.decode(piece.words[word], fours[2 * word], fours[2 * word + 1]);
+      for (int word = 0; word < 4; ++word)
+        table.decode(piece.words[word], fours[2 * word], fours[2 * word + 1]);
     }
     store_interleaved<kPassThreads>(fours, out.x + int64_t(index) * padded_k + (k & -kWgmmaStageK));
   }
@@ -172,9 +180,9 @@ Prepared prepare(const Product& p, Scratch& scratch, const Queue& queue) {
     launch<prepare_kernel<Dtype::bfloat16, true>>(queue, grid, p, out, weight_blocks);
     return out;
   }
-  with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::e4m3, Dtype::e2m1>(p.x.dtype, [&](auto dtype) {
-    launch<prepare_kernel<dtype()>>(queue, grid, p, out, weight_blocks);
-  });
+  with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32, Dtype::e4m3, Dtype::e2m1>(
+      p.x.dtype,
+      [&](auto dtype) { launch<prepare_kernel<dtype()>>(queue, grid, p, out, weight_blocks); });
   return out;
 }
 
@@ -190,7 +198,8 @@ class TableDecoder {
     for (int row = 0; row < 2; ++row) {
       if (first_step == 0) codes_[row] = load_codes(codes, row, 0);
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) tables_[row].decode((&codes_[row].x)[first_step + j], a[j][row], a[j][2 + row]);
+      for (int j = 0; j < kBatch; ++j)
+        tables_[row].decode((&codes_[row].x)[first_step + j], a[j][row], a[j][2 + row]);
     }
   }
 
@@ -210,7 +219,8 @@ class Fp8Math {
   static constexpr float kCorrection = 1;
 
   static FP4_DEVICE void accumulate(const Product& p, const Arguments& arguments, const Work& work,
-                                    RingReader<S>& ring, Scales& scales, float (&sums)[S::kTokens / 8][4]) {
+                                    RingReader<S>& ring, Scales& scales,
+                                    float (&sums)[S::kTokens / 8][4]) {
     // Stages between additions in float32. The relative error is then 3.5e-4 for E4M3 tokens, and
     // at most that for MXFP4 ones, whose products have fewer bits to lose.
     constexpr int kInterval = kType == Tokens::e4m3 ? 4 : 8;
@@ -222,11 +232,12 @@ class Fp8Math {
     }
     // Warpgroups pause at different times, so that the tensor cores always have work.
     int length = warp_uniform(kInterval >> threadIdx.x / kGroupThreads);
-    for (int first = work.first_stage; first < work.end_stage; first += length, length = kInterval) {
+    for (int first = work.first_stage; first < work.end_stage;
+         first += length, length = kInterval) {
       float short_sums[S::kTokens / 8][4];
       multiply_stages<kType, 2, true>(
           ring, scales, first, min(first + length, work.end_stage),
-          [&](const uint32_t(&bytes)[2]) { return TableDecoder(tops, bytes); }, short_sums);
+          [&](const uint32_t (&bytes)[2]) { return TableDecoder(tops, bytes); }, short_sums);
 #pragma unroll
       for (int i = 0; i < S::kTokens / 2; ++i) sums[i / 4][i % 4] += short_sums[i / 4][i % 4];
     }
@@ -240,7 +251,8 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
   using namespace sm90;
   const Prepared prepared = prepare(p, scratch, queue);
   const int64_t padded_k = round_up(p.k, kWgmmaStageK);
-  const TokenRows x = {{prepared.x, Dtype::e4m3, CodeLayout::row, p.m * padded_k, padded_k}, p.m, padded_k};
+  const TokenRows x = {
+      {prepared.x, Dtype::e4m3, CodeLayout::row, p.m * padded_k, padded_k}, p.m, padded_k};
   Product ready = p;
   ready.x.global_scale = {prepared.x_factors, p.m, 1};
   ready.w.global_scale = {prepared.w_factors, p.n, 1};

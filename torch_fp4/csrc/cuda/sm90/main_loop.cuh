@@ -30,7 +30,8 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, Scales& scales, int first, 
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         const uint32_t offset = (step + j) / 4 * S::kTokenBoxSize + (step + j) % 4 * 32;
-        wgmma<kType>(sums, a[j], describe_tokens(stage, offset), !kOverwrite || step + j > 0 || i > first);
+        wgmma<kType>(sums, a[j], describe_tokens(stage, offset),
+                     !kOverwrite || step + j > 0 || i > first);
       }
       commit_wgmmas();
       wait_for_wgmmas<1>();
@@ -52,11 +53,12 @@ class Bfloat16Math {
   static constexpr float kCorrection = kSumCorrection<kFormat>;
 
   static FP4_DEVICE void accumulate(const Product&, const Arguments&, const Work& work,
-                                    RingReader<S>& ring, Scales& scales, float (&sums)[S::kTokens / 8][4]) {
+                                    RingReader<S>& ring, Scales& scales,
+                                    float (&sums)[S::kTokens / 8][4]) {
     constexpr int kBatch = S::kConsumerRegisters - S::kTokens / 2 >= 80 ? 4 : 2;
     multiply_stages<Tokens::bfloat16, kBatch, false>(
         ring, scales, work.first_stage + S::team(), work.end_stage,
-        [](const uint32_t(&bytes)[2]) { return Decoder<kFormat>(bytes); }, sums);
+        [](const uint32_t (&bytes)[2]) { return Decoder<kFormat>(bytes); }, sums);
   }
 };
 

@@ -25,7 +25,8 @@ constexpr int kEarlyPrefetchBytes = 16 * 1024;
 
 // Copies one team's stages.
 template <class S>
-FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& s, uint32_t shared, int team) {
+FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& s, uint32_t shared,
+                        int team) {
   RingWriter<S> ring(shared, team);
   const int own_tokens = s.sharers == 1 ? 0 : rank_in_cluster() * (S::kTokens / 2);
   bool started = false;
@@ -33,7 +34,8 @@ FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& 
     if (!started) {
       constexpr int kAhead = kEarlyPrefetchBytes / (S::kRows * kCodeBoxBytes);
 #pragma unroll 1
-      for (int i = work.first_stage + team; i < min(work.end_stage, work.first_stage + kAhead); i += S::kTeams)
+      for (int i = work.first_stage + team; i < min(work.end_stage, work.first_stage + kAhead);
+           i += S::kTeams)
         w.prefetch(work.slice, work.first_row, i * kCodeBoxBytes);
       wait_for_previous_kernel();
       started = true;
@@ -65,7 +67,8 @@ FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts) {
 #pragma unroll 1
   for (; parts > 1; parts /= 2, count /= 2) {
 #pragma unroll
-    for (int i = 0; i < kCount / 2 * 4; ++i) sums[i / 4][i % 4] = sums[i / 4 * 2][i % 4] + sums[i / 4 * 2 + 1][i % 4];
+    for (int i = 0; i < kCount / 2 * 4; ++i)
+      sums[i / 4][i % 4] = sums[i / 4 * 2][i % 4] + sums[i / 4 * 2 + 1][i % 4];
   }
   return count;
 }
@@ -83,7 +86,8 @@ FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, uint32_t
     Math::accumulate(in.p, in.math, work, ring, scales, sums);
 
     const int count = fold_parts(sums, S::kTakesParts ? in.parts : 1);
-    const int first_token = uint32_t(work.first_token) / S::kTokens * 8 * count + threadIdx.x % 4 * 2;
+    const int first_token =
+        uint32_t(work.first_token) / S::kTokens * 8 * count + threadIdx.x % 4 * 2;
     reduce_and_store<S>(sums, count, shared, s.k_split, store, first_token);
   });
   if (s.sharers > 1) meet_cluster();  // the other block may still release stages here
@@ -94,7 +98,8 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     pipeline_kernel(const __grid_constant__ Parameters<typename Math::Arguments> in) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   const uint32_t shared = __cvta_generic_to_shared(shared_bytes);
-  const int warp = warp_uniform(threadIdx.x / kWarpSize), producer = warp - S::kConsumers / kWarpSize;
+  const int warp = warp_uniform(threadIdx.x / kWarpSize),
+            producer = warp - S::kConsumers / kWarpSize;
   if (producer == 3) in.w.prefetch_map(), in.x.prefetch_map();
   init_barriers<S>(shared, warp, in.schedule.sharers);
   __syncthreads();
@@ -122,10 +127,16 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
   const Schedule schedule(p, x.rows, plan);
   const Parameters<typename Math::Arguments> parameters = {
       make_box_source(p.w, {p.slices, p.n, p.k / 2}, S::kRows, kCodeBoxBytes),
-      make_box_source(x.operand, {p.slices, x.rows, x.bytes}, S::kTokens / schedule.sharers, kTokenBoxBytes),
-      schedule, ScaleSteps(p), x.parts, arguments, p};
+      make_box_source(x.operand, {p.slices, x.rows, x.bytes}, S::kTokens / schedule.sharers,
+                      kTokenBoxBytes),
+      schedule,
+      ScaleSteps(p),
+      x.parts,
+      arguments,
+      p};
   launch<pipeline_kernel<Math>>(
-      queue, {dim3(plan.blocks), S::kThreads, S::kSharedBytes, plan.k_split * schedule.sharers}, parameters);
+      queue, {dim3(plan.blocks), S::kThreads, S::kSharedBytes, plan.k_split * schedule.sharers},
+      parameters);
 }
 
 }  // namespace fp4::cuda::sm90

@@ -18,35 +18,42 @@ FP4_DEVICE void add_shared(float (&sums)[4], uint32_t address) {
 
 // Team j ends up with the j-th share of the fragments.
 template <class S, int kShare>
-FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared, float (&share)[kShare][4]) {
+FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared,
+                          float (&share)[kShare][4]) {
   constexpr int kSlotBytes = S::kTeamThreads * kFragmentBytes;
 #pragma unroll
   for (int i = 0; i < S::kFragments; ++i)
     store_shared(shared + threadIdx.x * kFragmentBytes + i * S::kTeams * kSlotBytes, sums[i]);
   sync_consumers<S>();
-  const uint32_t first = shared + threadIdx.x % S::kTeamThreads * kFragmentBytes + S::team() * kShare * S::kTeams * kSlotBytes;
+  const uint32_t first = shared + threadIdx.x % S::kTeamThreads * kFragmentBytes +
+                         S::team() * kShare * S::kTeams * kSlotBytes;
 #pragma unroll
-  for (int i = 0; i < kShare * S::kTeams; ++i) add_shared(share[i / S::kTeams], first + i * kSlotBytes);
+  for (int i = 0; i < kShare * S::kTeams; ++i)
+    add_shared(share[i / S::kTeams], first + i * kSlotBytes);
 }
 
 // The same warp of every block deals its fragments round the blocks, and each stores what it is
 // dealt. The copies report to an mbarrier: a fence across the cluster would cost a microsecond.
 template <class S, int kCount>
 FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, uint32_t shared,
-                                     const Divisor& blocks, const FragmentStore& store, int first_token) {
+                                     const Divisor& blocks, const FragmentStore& store,
+                                     int first_token) {
   constexpr int kHand = kCount >= 8 ? 2 : 1;  // fragments dealt at a time
   constexpr int kSlotBytes = S::kConsumers * kFragmentBytes;
   constexpr int kInbox = S::kTeams > 1 ? S::kFragments * kSlotBytes : 0;  // past the teams' sums
   static_assert(kInbox + (kCount / kHand + S::kMaxSplit - 1) * kHand * kSlotBytes <= S::kRingBytes);
   const int rank = rank_in_cluster(), warp = warp_uniform(threadIdx.x / kWarpSize);
   const auto slot = [&](int round, int source, int i) {
-    return shared + kInbox + threadIdx.x * kFragmentBytes + ((round * blocks.value + source) * kHand + i) * kSlotBytes;
+    return shared + kInbox + threadIdx.x * kFragmentBytes +
+           ((round * blocks.value + source) * kHand + i) * kSlotBytes;
   };
   // Hand h goes to block h + warp, round and round.
-  const int hands = ceil_div(count, kHand), first_own = blocks.remainder(rank + warp * (blocks.value - 1));
+  const int hands = ceil_div(count, kHand),
+            first_own = blocks.remainder(rank + warp * (blocks.value - 1));
   const int rounds = blocks.quotient(hands - first_own + blocks.value - 1);
   const uint32_t barrier = shared + S::kInboxBarriers + 8 * warp;
-  if (is_elected()) arrive_expecting(barrier, rounds * (blocks.value - 1) * kHand * kWarpSize * kFragmentBytes);
+  if (is_elected())
+    arrive_expecting(barrier, rounds * (blocks.value - 1) * kHand * kWarpSize * kFragmentBytes);
 
 #pragma unroll
   for (int hand = 0; hand < kCount / kHand; ++hand) {
@@ -55,7 +62,8 @@ FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, 
 #pragma unroll
     for (int i = 0; i < kHand; ++i) {
       const uint32_t to = slot(blocks.quotient(hand), rank, i);
-      owner == rank ? store_shared(to, sums[hand * kHand + i]) : send_to_block(owner, to, barrier, sums[hand * kHand + i]);
+      owner == rank ? store_shared(to, sums[hand * kHand + i])
+                    : send_to_block(owner, to, barrier, sums[hand * kHand + i]);
     }
   }
   wait_for_phase(barrier, 0);
@@ -75,7 +83,8 @@ FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, 
 // Only the first `count` fragments matter.
 template <class S>
 FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, uint32_t shared,
-                                 const Divisor& blocks, const FragmentStore& store, int first_token) {
+                                 const Divisor& blocks, const FragmentStore& store,
+                                 int first_token) {
   if (blocks.value > 1) {
     meet_cluster();
   } else if (S::kTeams > 1) {

@@ -20,7 +20,7 @@ struct Shape {
   static constexpr int kMaxSplit = wgmma_max_split({kRows, kTokens});
   // A team has a warpgroup for every 64 rows. Teams take turns along k.
   static constexpr int kTeamThreads = kRows / kGroupRows * kGroupThreads;
-  static constexpr int kTeams = wgmma_teams(kKernel, {kRows, kTokens});
+  static constexpr int kTeams = wgmma_teams({kRows, kTokens});
   static constexpr int kGroups = kTeams * kRows / kGroupRows;
   static constexpr int kConsumers = kGroups * kGroupThreads;
   static constexpr int kThreads = kConsumers + kGroupThreads;
@@ -38,7 +38,8 @@ struct Shape {
   static constexpr int kDeepest = kRows == 64 ? 12 : kRows == 128 ? 8 : 6;
   static constexpr int kStages = std::min(kRoom / kStageBytes, kDeepest) / kTeams * kTeams;
   static constexpr int kRingBytes = kStages * kStageBytes;
-  // The ring is followed by a full and an empty barrier for each stage, then those of the reduction.
+  // The ring is followed by a full and an empty barrier for each stage, then those of the
+  // reduction.
   static constexpr int kInboxBarriers = kRingBytes + 16 * kStages;
   static constexpr int kSharedBytes = kInboxBarriers + 8 * kConsumers / kWarpSize;
   static_assert(kStages >= 3 && kStages >= 2 * kTeams && kStageBytes % 1024 == 0);
@@ -49,7 +50,9 @@ struct Shape {
   static constexpr int kConsumerRegisters =
       std::min((kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8, 240);
 
-  static FP4_DEVICE int team() { return kTeams == 1 ? 0 : warp_uniform(threadIdx.x / kTeamThreads); }
+  static FP4_DEVICE int team() {
+    return kTeams == 1 ? 0 : warp_uniform(threadIdx.x / kTeamThreads);
+  }
 
   // The first of the two neighbouring rows of the tile that a consumer lane decodes.
   static FP4_DEVICE uint32_t own_row() {
@@ -119,10 +122,12 @@ class RingReader : RingCursor<S> {
  public:
   FP4_DEVICE RingReader(uint32_t shared, int sharers)
       : RingCursor<S>(shared, S::team()),
-        own_codes(materialize(S::kCodesOffset + S::own_row() * kCodeBoxBytes +
-                              (S::own_row() / 2 % 4 ^ (S::kReadsAllPieces ? 0 : threadIdx.x % 4)) * 16)),
+        own_codes(
+            materialize(S::kCodesOffset + S::own_row() * kCodeBoxBytes +
+                        (S::own_row() / 2 % 4 ^ (S::kReadsAllPieces ? 0 : threadIdx.x % 4)) * 16)),
         releases_(threadIdx.x % kWarpSize < sharers),
-        first_empty_(sharers == 1 ? this->empty(0) : address_in_block(this->empty(0), threadIdx.x % 2)) {}
+        first_empty_(sharers == 1 ? this->empty(0)
+                                  : address_in_block(this->empty(0), threadIdx.x % 2)) {}
 
   // Returns the next stage, once it is full, and a ticket to release it with.
   FP4_DEVICE uint32_t acquire(uint32_t& ticket) {

@@ -16,7 +16,9 @@ struct ScaleSteps {
 
   explicit ScaleSteps(const Product& p) {
     const ScaleLayout layout = p.w.scales.layout;
-    const auto pieces = [&](int count) { return scale_column_offset(layout, count * kPiece / block_size(p.format)); };
+    const auto pieces = [&](int count) {
+      return scale_column_offset(layout, count * kPiece / block_size(p.format));
+    };
     next_row = scale_row_offset(layout, 1, p.w.scales.row_stride);
     one_piece = pieces(1), two_pieces = pieces(2), one_stage = pieces(4), two_stages = pieces(8);
     sector_mask = layout == ScaleLayout::row ? 32 / one_stage - 1 : 0;
@@ -29,7 +31,8 @@ class ScaleStream {
  public:
   // Only prefetches, so it may run before the previous kernel is done.
   FP4_DEVICE ScaleStream(const Product& p, const ScaleSteps& steps, const Work& work)
-      : steps_(steps), end_stage_(min(work.end_stage, int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
+      : steps_(steps),
+        end_stage_(min(work.end_stage, int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
     const uint32_t last = p.n - 1, row = min(work.first_row + S::own_row(), last & ~1);
     const int first = work.first_stage + S::team();
     rows_[0] = p.w.scales.row(work.slice, row) + threadIdx.x % 2 * steps.one_piece +
@@ -45,7 +48,8 @@ class ScaleStream {
   // zeros, the last scales stay: padding may hold NaN.
   FP4_DEVICE void request(int stage) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) load_if<kScalesPerPiece<kFormat>>(stage < end_stage_, rows_[row], bytes[row]);
+    for (int row = 0; row < 2; ++row)
+      load_if<kScalesPerPiece<kFormat>>(stage < end_stage_, rows_[row], bytes[row]);
     if ((stage & steps_.sector_mask) == 0) prefetch(stage, kPrefetchStages);
     const uint32_t step = distance(stage, S::kTeams);
     rows_[0] += step, rows_[1] += step;
@@ -63,7 +67,8 @@ class ScaleStream {
 
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
   FP4_DEVICE void prefetch(int stage, int ahead) const {
-    prefetch_to_l2_if(stage + ahead < end_stage_, (threadIdx.x % 2 ? rows_[1] : rows_[0]) + distance(stage, ahead));
+    prefetch_to_l2_if(stage + ahead < end_stage_,
+                      (threadIdx.x % 2 ? rows_[1] : rows_[0]) + distance(stage, ahead));
   }
 
   const ScaleSteps& steps_;
@@ -87,7 +92,8 @@ struct PieceScales {
   }
 
   FP4_DEVICE Pair of_word(int row, int word) const {
-    return kPairs == 1 ? broadcast_half(pairs[0], row) : broadcast_half(pairs[row % kPairs], word / 2);
+    return kPairs == 1 ? broadcast_half(pairs[0], row)
+                       : broadcast_half(pairs[row % kPairs], word / 2);
   }
 };
 

@@ -26,14 +26,17 @@ class Schedule {
   // Calls `body` for each of this block's tiles.
   template <class S, class Body>
   FP4_DEVICE void for_each_tile(Body body) const {
-    const uint32_t k_rank = sharers == 1 ? rank_in_cluster() : 0, row_rank = rank_in_cluster() - k_rank;
+    const uint32_t k_rank = sharers == 1 ? rank_in_cluster() : 0,
+                   row_rank = rank_in_cluster() - k_rank;
     uint32_t tile = cluster_index();
     do {
       uint32_t rest = tile;
-      const uint32_t column = panel_width_.peel(rest), row = row_tiles_.peel(rest), panel = panels_.peel(rest);
+      const uint32_t column = panel_width_.peel(rest), row = row_tiles_.peel(rest),
+                     panel = panels_.peel(rest);
       body(Work{int(rest), int((row * sharers + row_rank) * S::kRows),
                 int((panel * panel_width_.value + column) * S::kTokens),
-                int(k_split.quotient(stages_ * k_rank)), int(k_split.quotient(stages_ * (k_rank + 1)))});
+                int(k_split.quotient(stages_ * k_rank)),
+                int(k_split.quotient(stages_ * (k_rank + 1)))});
     } while (S::kTeams == 1 && (tile += cluster_count()) < tiles_);
   }
 

@@ -19,7 +19,7 @@ FP4_DEVICE void wait_for_wgmmas() {
 template <int kCount>
 FP4_DEVICE void pin(float (&sums)[kCount][4]) {
 #pragma unroll
-  for (float(&four)[4] : sums)
+  for (float (&four)[4] : sums)
     asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3]));
 }
 
@@ -32,9 +32,11 @@ FP4_DEVICE uint64_t describe_tokens(uint32_t stage, uint32_t offset) {
 // The B operand's type. Weights are bfloat16 beside bfloat16, and E5M2 beside either FP8 type.
 enum class Tokens { bfloat16, e4m3, e5m2 };
 
-// sums[64 x 8 * kCount] = a[64 x 32 bytes] * b + (accumulate ? sums : 0), in mma's fragment layouts.
+// sums[64 x 8 * kCount] = a[64 x 32 bytes] * b + (accumulate ? sums : 0), in mma's fragment
+// layouts.
 template <Tokens kTokens, int kCount>
-FP4_DEVICE void wgmma(float (&sums)[kCount][4], const uint32_t (&a)[4], uint64_t b, bool accumulate);
+FP4_DEVICE void wgmma(float (&sums)[kCount][4], const uint32_t (&a)[4], uint64_t b,
+                      bool accumulate);
 
 // Inline assembly wants every operand spelt out, so each width extends the one before.
 // clang-format off

@@ -1,0 +1,93 @@
+// How long a plan takes, in microseconds. A kernel has fixed costs, and limits that overlap.
+//
+// The constants are a least-squares fit to the times of every plan for 241 products on an H100.
+// Other cards borrow them; only the order of the estimates matters.
+#include <cmath>
+
+#include "cuda/plan.h"
+
+namespace fp4::cuda {
+namespace {
+
+// A maximum with a rounded corner: limits that are close do not overlap perfectly.
+double slowest(double a, double b, double c = 0) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
+}
+
+double weight_read_us(const Product& p, const Card& card) {
+  constexpr double kBytesPerMultiprocessorUs = 20500;
+  const double bytes = double(p.slices) * p.n * p.k * (0.5 + 1.0 / block_size(p.format));
+  return bytes / (kBytesPerMultiprocessorUs * card.sm_count);
+}
+
+// NVFP4 has to divide.
+bool quantizes_slowly(const Product& p) { return p.quantize_x && p.format == Format::nvfp4; }
+
+double x_pass_us(const Product& p, const Plan& plan, const Card& card) {
+  if (!plan.x_pass) return 0;
+  const double millions = 1e-6 * p.slices * wgmma_token_rows(p) * p.k;
+  if (plan.kernel == Kernel::wgmma_fp8)
+    return 2.5 + 1.7 * millions + 0.36 * weight_read_us(p, card);
+  // Launched early, a short pass crowds onto the multiprocessors that a like product left idle.
+  const int64_t idle = std::max<int64_t>(card.sm_count - plan.blocks, 0);
+  const double crowded = plan.kernel == Kernel::mma ? 0 : std::min(90 * millions / (idle + 8), 5.5);
+  return 1.2 + (quantizes_slowly(p) ? 0.67 : 0) + std::max(crowded, 1.3 * millions);
+}
+
+double gemv_us(const Product& p, const Plan& plan, const Card& card) {
+  const double steps = double(p.slices) * gemv_row_pairs(p) * plan.k_split / (4 * card.sm_count);
+  return 1.5 + (quantizes_slowly(p) ? 2.2 : 0) +
+         slowest(weight_read_us(p, card), 0.11 * steps * bfloat16_parts(p));
+}
+
+double mma_us(const Product& p, const Plan& plan, const Card& card) {
+  const int row_tiles = plan.tile.rows / 16, token_tiles = plan.tile.tokens / 8;
+  const double convert = !p.quantize_x || plan.x_pass ? 0.081 : quantizes_slowly(p) ? 0.57 : 0.17;
+  const double step =
+      bfloat16_parts(p) * (0.13 * row_tiles + (convert + 0.027 * row_tiles) * token_tiles);
+  const int64_t steps = ceil_div(p.k, kMmaWarpK * plan.k_split);
+  const int64_t warps = ceil_div(plan.blocks, card.sm_count) * plan.k_split;
+  const int resident = row_tiles * token_tiles == 1 ? 32 : row_tiles < 4 ? 16 : 8;
+  // Four schedulers share the warps, and cannot hide the stalls of the last one.
+  const double issue =
+      ceil_div(warps, 4) * (steps * step + 0.2) + steps * step * (warps <= 4 ? 0.98 : 0.75);
+  const double latency = 1.0 * steps * ceil_div(warps, resident);
+  return 1.1 + slowest(issue, latency, weight_read_us(p, card));
+}
+
+double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
+  const auto [rows, tokens] = plan.tile;
+  const int teams = wgmma_teams(plan.tile), sharers = plan.share_x ? 2 : 1;
+  const int64_t tiles =
+      p.slices * ceil_div(wgmma_token_rows(p), tokens) * ceil_div(p.n, sharers * rows) * sharers;
+  const int64_t waves = ceil_div(tiles * plan.k_split, card.sm_count);
+  const double stages = waves * round_up(ceil_div(p.k, kWgmmaStageK * plan.k_split), teams);
+
+  // For one stage of 64 rows. The tensor cores' traffic in the register file slows the decoder.
+  const int token_bytes = plan.kernel == Kernel::wgmma_fp8 ? 1 : 2;
+  const double tensor = 0.00105 * tokens * token_bytes;
+  const double decode = plan.kernel == Kernel::wgmma_direct ? 0.19
+                        : plan.kernel == Kernel::wgmma      ? 0.14
+                                                            : 0.13;
+  const double multiply = stages * rows / 64 * slowest(decode + 0.46 * tensor, tensor);
+  const double copy = stages * 12e-6 * kWgmmaStageK * (rows / 2 + tokens * token_bytes);
+
+  const double results = 1e-3 * rows * tokens, share = 1.0 / plan.k_split;
+  const double ends =
+      waves * (1.6 + 0.034 * results * share + (teams > 1 ? 0.012 * results * teams : 0));
+  const double exchange = plan.k_split > 1 ? 0.46 + 0.15 * results * (1 - share) : 0;
+  // Sharing saves power, which limits only long products.
+  const double sharing = !plan.share_x ? 1 : waves > 2 ? 0.98 : 1.01;
+  return sharing * (slowest(multiply, copy, weight_read_us(p, card)) + ends + exchange);
+}
+
+}  // namespace
+
+float estimate_us(const Product& p, const Plan& plan, const Card& card) {
+  const auto product_us = plan.kernel == Kernel::gemv  ? gemv_us
+                          : plan.kernel == Kernel::mma ? mma_us
+                                                       : wgmma_us;
+  return x_pass_us(p, plan, card) + product_us(p, plan, card);
+}
+
+}  // namespace fp4::cuda

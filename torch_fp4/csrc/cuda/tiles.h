@@ -1,0 +1,69 @@
+// The shapes that the kernels are built in, on which they and the planner agree.
+#pragma once
+
+#include <algorithm>
+
+#include "core/problem.h"
+
+namespace fp4::cuda {
+
+enum class Kernel : uint8_t { gemv, mma, wgmma, wgmma_direct, wgmma_fp8 };
+
+// The weight rows and tokens that a block works on at a time.
+struct Tile {
+  int rows, tokens;
+
+  constexpr bool operator==(const Tile&) const = default;
+};
+
+constexpr int64_t kMaxGridSide = 65535;
+
+// How many bfloat16 values hold one element of x exactly.
+constexpr int bfloat16_parts(const Product& p) {
+  if (p.quantize_x) return 1;
+  return p.x.dtype == Dtype::float32 ? 3 : p.x.dtype == Dtype::float16 ? 2 : 1;
+}
+
+constexpr int kGemvMaxWarps = 32;
+constexpr int kGemvWarpK = 1024;
+
+constexpr int64_t gemv_row_pairs(const Product& p) {
+  return p.w.scales.layout == ScaleLayout::blocked ? round_up(p.n, 128) / 2 : ceil_div(p.n, 2);
+}
+
+constexpr int kMmaWarpK = 128;
+inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {32, 16}, {64, 16}, {64, 32}};
+
+constexpr int mma_max_warps(Tile tile) { return tile.rows < 64 ? 16 : tile.tokens < 32 ? 8 : 4; }
+
+constexpr int kWgmmaStageK = 128;
+// clang-format off
+inline constexpr Tile kWgmmaTiles[] = {
+    {64, 16},  {64, 32},  {64, 64},
+    {128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}, {128, 256},
+    {192, 16}, {192, 32}, {192, 64},            {192, 128},
+    {256, 16}, {256, 32}, {256, 64},            {256, 128}};
+inline constexpr Tile kWgmmaDirectTiles[] = {
+    {64, 16},  {64, 32},  {64, 48},  {64, 64}, {64, 128},
+    {128, 16}, {128, 32}, {128, 48},           {128, 128}, {128, 192}, {128, 256},
+                                               {192, 128}};
+// clang-format on
+inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
+
+// The partial sums must fit in the ring.
+constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }
+
+// Short tiles get several teams of warpgroups, to keep the schedulers busy.
+constexpr int wgmma_teams(Tile tile) {
+  return std::max((tile.tokens <= 64 ? 256 : 128) / tile.rows, 1);
+}
+
+// The wgmma kernel takes the parts of x as tokens of their own, in groups of eight.
+constexpr int wgmma_parts(const Product& p) {
+  return bfloat16_parts(p) == 3 ? 4 : bfloat16_parts(p);
+}
+constexpr int64_t wgmma_token_rows(const Product& p) {
+  return wgmma_parts(p) == 1 ? p.m : round_up(p.m, 8) * wgmma_parts(p);
+}
+
+}  // namespace fp4::cuda
