@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 
+#include "core/side_streams.h"
 #include "cuda/kernels.cuh"
 
 namespace fp4::cuda {
@@ -61,46 +62,6 @@ Device& open_device(int index) {
   return found->second;
 }
 
-Product slice_of(const Product& p, int64_t slice) {
-  Product one = p;
-  one.slices = 1;
-  for (Operand* operand : {&one.x, &one.w}) {
-    operand->data += slice * operand->slice_stride;
-    if (operand->scales.data) operand->scales.data += slice * operand->scales.slice_stride;
-    if (operand->global_scale.data)
-      operand->global_scale.data += slice * operand->global_scale.slice_stride;
-  }
-  const auto offset = [&](const auto& view) {
-    return view.index(slice, 0, 0) * (bits_per_element(view.dtype) / 8);
-  };
-  if (p.bias.data) one.bias.data = static_cast<const char*>(p.bias.data) + offset(p.bias);
-  one.out.data = static_cast<char*>(p.out.data) + offset(p.out);
-  return one;
-}
-
-void multiply_on_side_streams(const Product& p, int64_t wanted, Device& device, Scratch& scratch,
-                              const Queue& queue) {
-  constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
-  const size_t count = std::min({wanted, p.slices, kMaxSideStreams});
-  auto& sides = device.side_streams;
-  while (sides.size() < count) sides.emplace_back();
-  const auto join = [&] {
-    for (size_t i = 0; i < count; ++i) sides[i].join_to(queue.stream);
-  };
-  for (size_t i = 0; i < count; ++i) sides[i].fork_from(queue.stream);
-  try {
-    for (int64_t slice = 0; slice < p.slices; ++slice) {
-      const Product one = slice_of(p, slice);
-      execute(one, choose_plan(one, queue.card), scratch,
-              {queue.device, queue.card, sides[slice % count].get()});
-    }
-  } catch (...) {
-    join();  // the scratch memory is about to be freed for the main stream
-    throw;
-  }
-  join();
-}
-
 Queue queue_of(const Context& context, const Device& device) {
   return {context.device, device.card, static_cast<cudaStream_t>(context.stream)};
 }
@@ -129,8 +90,12 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
 void multiply(const Product& p, int64_t streams, const Context& context) {
   Device& device = open_device(context.device);
   const Queue queue = queue_of(context, device);
-  if (streams > 0) return multiply_on_side_streams(p, streams, device, context.scratch, queue);
-  execute(p, choose_plan(p, queue.card), context.scratch, queue);
+  const auto enqueue = [&](const Product& part, cudaStream_t stream) {
+    execute(part, choose_plan(part, device.card), context.scratch, {queue.device, device.card, stream});
+  };
+  if (streams == 0) return enqueue(p, queue.stream);
+  constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
+  spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, queue.stream, enqueue);
 }
 
 void quantize(const Quantization& problem, const Context& context) {

@@ -1,0 +1,228 @@
+"""Every CUDA kernel and tile, forced through shapes that end within each unit of work."""
+
+import dataclasses
+import itertools
+from contextlib import contextmanager
+
+import pytest
+import torch
+from vocabulary import KINDS, assert_equal, each_format, unit
+
+from torch_fp4 import _plan
+from torch_fp4._testing import reference
+from torch_fp4._testing.cases import Case
+
+pytestmark = pytest.mark.cuda
+KERNELS = _plan.kernels(_plan.CARDS["h100"])
+FAMILIES = sorted({kernel.split()[0] for kernel in KERNELS})
+
+
+def serves(plan, case):
+    """Whether the case gets this plan when it is forced. It keeps its usual one otherwise."""
+    with _plan.force(plan):
+        chosen = _plan.describe(
+            case.format,
+            case.m,
+            case.n,
+            case.k,
+            slices=case.slices or 1,
+            x=case.x,
+            quantize_x=case.quantize_x,
+            scale_layout=case.w_scale_layout,
+            card=_plan.current_card(),
+        )
+    return set(plan.split()) <= set(chosen.split())
+
+
+def check_all(plans, cases):
+    """Runs each case on each plan that serves it. Every plan must serve some case."""
+    used = set()
+    for case in cases:
+        serving = [plan for plan in plans if serves(plan, case)]
+        operands = case.build("cuda") if serving else None
+        for plan in serving:
+            with _plan.force(plan):
+                result = operands.run()
+                operands.assert_close(result)
+                assert_equal(operands.run(), result)
+        used.update(serving)
+    assert used == set(plans)
+
+
+def require(kernel):
+    listed = _plan.kernels(_plan.current_card())
+    if not any(set(kernel.split()) <= set(name.split()) for name in listed):
+        pytest.skip(f"this card does not run {kernel}")
+
+
+def formats_of(kernel):
+    return ["mxfp4"] if "fp8" in kernel else ["nvfp4", "mxfp4"]
+
+
+def tile_of(kernel):
+    settings = dict(word.split("=") for word in kernel.split()[1:])
+    return int(settings.get("rows", 64)), int(settings.get("tokens", 1))
+
+
+def case_for(family, format, m, n, k, **options):
+    """A case that the family can serve."""
+    require(family)
+    if format not in formats_of(family):
+        pytest.skip("the FP8 tensor cores serve MXFP4 alone")
+    m = 1 if family == "gemv" else m
+    case = Case(format, m, n, k, quantize_x="fp8" in family, out_dtype=torch.float32, **options)
+    assert serves(family, case)
+    return case
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_ragged_shapes(kernel):
+    require(kernel)
+    rows, tokens = tile_of(kernel)
+    fewer, more = (1, 1) if kernel == "gemv" else (tokens - 3, 2 * tokens + 1)
+    shapes = [(fewer, rows + 3, 2880, None), (more, 2 * rows + 2, 1184, 2), (1, 1, 32, None)]
+    cases = []
+    for format in formats_of(kernel):
+        layouts = itertools.cycle(reference.SCALE_LAYOUTS[format])
+        results = itertools.cycle([torch.float32, torch.bfloat16, torch.float32, torch.float16])
+        for shape in shapes:
+            next(layouts)  # so that each kind of x meets each layout
+            for kind in KINDS.values():
+                case = Case(
+                    format, *shape, w_scale_layout=next(layouts), out_dtype=next(results), **kind
+                )
+                scaled = {"x_global_scale": "row"} if case.has_narrow_x else {}
+                cases += [
+                    case,
+                    dataclasses.replace(case, w_global_scale="row", bias="row", **scaled),
+                ]
+    plans = (
+        [kernel] if kernel == "gemv" else [f"{kernel} k_split={split}" for split in splits(kernel)]
+    )
+    check_all(plans, cases)
+
+
+def splits(kernel):
+    rows, tokens = tile_of(kernel)
+    if kernel.startswith("mma"):
+        return {rows // 16, 4 if tokens == 32 else 8}
+    return (1, 2, 3, 8) if rows <= 128 and tokens <= 64 else (1, 2, 3, 4)
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if tile_of(kernel)[1] >= 96])
+def test_more_tiles_than_multiprocessors(kernel):
+    """A block goes round its ring from one tile into the next, alone or as one of a pair."""
+    require(kernel)
+    rows, tokens = tile_of(kernel)
+    plans = [f"{kernel} k_split=1 share_x={share}" for share in ((0,) if rows == 64 else (0, 1))]
+    case = Case("mxfp4", 7 * tokens - 5, 21 * rows - 6, 1312, 2, quantize_x="fp8" in kernel)
+    check_all(plans, [case])
+
+
+@each_format
+@pytest.mark.parametrize("x", ["bfloat16", "float32"])
+def test_mma_quantises_in_its_launch_or_before(format, x):
+    require("mma")
+    k = 34 * 32 + (16 if format == "nvfp4" else 0)
+    check_all(["mma x_pass=0", "mma x_pass=1"], [Case(format, 21, 70, k, 2, x, quantize_x=True)])
+
+
+@pytest.mark.parametrize(
+    ("m", "slices"), [(8 * 65535 + 9, None), (2, 65535 + 2)], ids=["tokens", "slices"]
+)
+def test_mma_beyond_the_sides_of_a_grid(m, slices):
+    require("mma")
+    check_all(["mma rows=16 tokens=8"], [Case("nvfp4", m, 3, 16, slices)])
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 32768), (70001, 32), (300001, 4096), (131, 17 * 1024)])
+@pytest.mark.parametrize("layout", ["row", "blocked"])
+def test_gemv_extremes(n, k, layout):
+    require("gemv")
+    check_all(["gemv"], [Case("nvfp4", 1, n, k, w_scale_layout=layout, bias="row")])
+
+
+@each_format
+@pytest.mark.parametrize("family", FAMILIES)
+def test_nan_reaches_only_its_outputs(family, format):
+    operands = case_for(family, format, 40, 200, 2880, slices=2).build("cuda")
+    operands.w_scale[0, 130, -1] = operands.w_scale[1, 199, 0] = reference.NAN_SCALE[format]
+    if family != "gemv":
+        operands.x[1, 39, 2879] = torch.nan
+    with _plan.force(family):
+        result = operands.run()
+    assert_equal(result.isnan(), operands.expected.isnan())
+    operands.assert_close(result)
+
+
+@each_format
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_exact_scale(family, format):
+    """Row i has the i-th scale throughout, so each result is exact."""
+    scales = range(0x7F) if format == "nvfp4" else range(127 - 32, 127 + 33)
+    operands = unit(case_for(family, format, 20, len(scales), 256), "cuda")
+    operands.w_scale[:] = torch.tensor(scales, dtype=torch.uint8)[:, None]
+    with _plan.force(family):
+        assert_equal(operands.run().double(), operands.expected)
+
+
+def test_fp8_keeps_blocks_far_below_the_largest():
+    """Row i has a block of zeros under a scale 2^i above that of its other blocks."""
+    operands = unit(case_for("wgmma_fp8", "mxfp4", 20, 25, 256), "cuda")
+    operands.w[:, :16] = 0
+    operands.w[:, 16:] = 0x11  # 0.5, the first value to underflow
+    operands.w_scale[:, 0] += torch.arange(25, dtype=torch.uint8, device="cuda")
+    with _plan.force("wgmma_fp8"):
+        assert_equal(operands.run().double(), operands.expected)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "wgmma_direct"])
+def test_rounding_in_bfloat16_gives_the_values_of_quantize(family):
+    """Every bfloat16 from 2^-12 to 2^12, in blocks of mixed sizes, read back by an identity."""
+    require(family)
+    bits = torch.arange(115 << 7, 139 << 7, dtype=torch.int16, device="cuda")
+    values = torch.cat([bits.view(torch.bfloat16), -bits.view(torch.bfloat16)])
+    order = (torch.arange(len(values)) % len(bits) + 700 * torch.rand(len(values))).argsort()
+    x = values[order].view(1, -1)
+    k = x.shape[1]
+    identity = torch.ops.fp4.quantize(torch.eye(k, device="cuda"), "mxfp4")
+    assert serves(family, Case("mxfp4", 1, k, k, quantize_x=True))
+    with _plan.force(family):
+        result = torch.ops.fp4.gemm(x, *identity, quantize_x=True, out_dtype=torch.float32)
+    assert_equal(result.double(), reference.dequantize(*reference.quantize(x, "mxfp4"), "mxfp4"))
+
+
+@contextmanager
+def replayed(times):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        yield
+    for _ in range(times):
+        graph.replay()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_overlapped_launches_wait_for_their_inputs(family):
+    """Each kernel starts while the one before still writes its weight, or reads what it writes."""
+    case = case_for(family, "mxfp4", 24, 2048, 2048)
+    operands = case.build("cuda")
+    sources = torch.randn(6, case.n, case.k, device="cuda")
+
+    def chain(between):
+        x, results = operands.x, []
+        for source in sources:
+            weight = torch.ops.fp4.quantize(source, "mxfp4")
+            between()
+            for _ in range(2):
+                x = torch.ops.fp4.gemm(x, *weight, None, scale, quantize_x=case.quantize_x)
+                between()
+            results.append(x)
+        return torch.stack(results)
+
+    scale = torch.tensor(case.k**-0.5, device="cuda")
+    with _plan.force(family):
+        expected = chain(torch.cuda.synchronize)
+        with replayed(20):
+            result = chain(lambda: None)
+    assert expected.isfinite().all()
+    assert_equal(result, expected)

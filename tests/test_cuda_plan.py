@@ -1,0 +1,103 @@
+"""The CUDA planner, which needs no GPU."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from vocabulary import FORMATS, KINDS
+
+from torch_fp4 import _plan
+
+H100 = _plan.CARDS["h100"]
+NVIDIA = {name: card for name, card in _plan.CARDS.items() if not card.is_amd}
+
+
+def plan(format, m, n, k, card=H100, **options):
+    kernel, *words = _plan.describe(format, m, n, k, card=card, **options).split()
+    return {"kernel": kernel} | {key: int(value) for key, value in (w.split("=") for w in words)}
+
+
+def sizes(largest_log2):
+    return st.floats(0, largest_log2).map(lambda exponent: round(2**exponent))
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "options", "kernel"),
+    [
+        (1, 6144, 5120, {}, "gemv"),
+        (1, 6144, 5120, {"x": "packed", "slices": 3, "scale_layout": "blocked"}, "gemv"),
+        (4, 1024, 256, {"quantize_x": True}, "mma"),
+        (12, 32768, 5120, {}, "wgmma"),
+        (96, 5120, 5120, {"x": "float16"}, "wgmma"),
+        (3000, 5120, 5120, {}, "wgmma_direct"),
+        (3000, 5120, 5120, {"quantize_x": True}, "wgmma_fp8"),
+        (3000, 5120, 5120, {"x": "fp8"}, "wgmma_fp8"),
+    ],
+)
+def test_each_kernel_has_its_ground(m, n, k, options, kernel):
+    assert plan("mxfp4", m, n, k, **options)["kernel"] == kernel
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("m", [1, 8, 64, 1000])
+def test_unaligned_scale_rows_stay_on_the_fast_path(format, m):
+    assert plan(format, m, 11520, 2880)["kernel"] != "mma"
+
+
+def test_rows_of_half_a_piece_fall_back():
+    assert plan("nvfp4", 1000, 4096, 4096 + 16)["kernel"] == "mma"
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(FORMATS),
+    sizes(15),
+    sizes(18),
+    sizes(11),
+    sizes(6),
+    st.sampled_from(list(KINDS.values())),
+    st.sampled_from(list(NVIDIA.values())),
+)
+def test_any_product_gets_a_plan_that_the_card_can_run(format, m, n, blocks, slices, kind, card):
+    k = blocks * (16 if format == "nvfp4" else 32)
+    chosen = plan(format, m, n, k, card, slices=slices, **kind)
+    name = "{kernel} rows={rows} tokens={tokens}".format(**chosen)
+    assert ("gemv" if chosen["kernel"] == "gemv" else name) in _plan.kernels(card)
+    assert chosen["blocks"] > 0
+    if m <= 16:  # the weight is read once
+        assert chosen["tokens"] >= m
+    if chosen["kernel"].startswith("wgmma"):
+        assert chosen["blocks"] % (chosen["k_split"] * (1 + chosen["share_x"])) == 0
+        assert chosen["k_split"] == 1 or chosen["blocks"] <= card.sm_count
+
+
+@pytest.mark.parametrize("name", [name for name in NVIDIA if name != "h100"])
+def test_only_hopper_has_wgmma(name):
+    assert {kernel.split()[0] for kernel in _plan.kernels(NVIDIA[name])} == {"gemv", "mma"}
+
+
+def test_few_rows_are_split_along_k_to_fill_the_card():
+    chosen = plan("nvfp4", 16, 1024, 16384)
+    assert chosen["k_split"] > 1
+    assert chosen["blocks"] > H100.sm_count // 2
+
+
+def test_forcing_nests_and_ends():
+    usual = plan("nvfp4", 40, 4096, 4096)
+    with _plan.force("mma rows=32 k_split=4"):
+        with _plan.force("wgmma tokens=128"):
+            assert plan("nvfp4", 40, 4096, 4096)["tokens"] == 128
+        forced = plan("nvfp4", 40, 4096, 4096)
+        assert (forced["kernel"], forced["rows"], forced["k_split"]) == ("mma", 32, 4)
+    assert plan("nvfp4", 40, 4096, 4096) == usual != forced
+
+
+def test_a_forced_plan_that_cannot_serve_changes_nothing():
+    usual = plan("nvfp4", 40, 4096, 4096)
+    with _plan.force("gemv"):
+        assert plan("nvfp4", 40, 4096, 4096) == usual
+
+
+@pytest.mark.parametrize("words", ["", " ", "fastest", "mma rows", "mma rows=", "mma rows=x"])
+def test_other_words_are_refused(words):
+    with pytest.raises(ValueError, match="plan: expected words such as"), _plan.force(words):
+        pass
