@@ -91,7 +91,8 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
   Device& device = open_device(context.device);
   const Queue queue = queue_of(context, device);
   const auto enqueue = [&](const Product& part, cudaStream_t stream) {
-    execute(part, choose_plan(part, device.card), context.scratch, {queue.device, device.card, stream});
+    execute(part, choose_plan(part, device.card), context.scratch,
+            {queue.device, device.card, stream});
   };
   if (streams == 0) return enqueue(p, queue.stream);
   constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues

@@ -81,11 +81,12 @@ class WeightRows {
   int rows_left_;
 };
 
-template <int kRowTiles, int kTokenTiles>
-constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}) * kWarpSize;
+template <Source kSource, int kRowTiles, int kTokenTiles>
+constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}, kSource) * kWarpSize;
 
 template <Format kFormat, Source kSource, int kRowTiles, int kTokenTiles>
-__global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
+__global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
+                                  kSource == Source::bfloat16 && kRowTiles == 1 ? 2 : 1)
     mma_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ float4 partial_sums[];  // [warp][row tile][token tile][lane]
   const Product& p = in.p;
@@ -147,6 +148,17 @@ __global__ void __launch_bounds__(kMaxThreads<kRowTiles, kTokenTiles>)
   }
 }
 
+void launch_tile(const Parameters& in, Tile tile, const Grid& grid, const Queue& queue) {
+  with_format_and_source(in.p, [&](auto format, auto source) {
+    with_tile<kMmaTiles>(tile, [&](auto rows, auto tokens) {
+      constexpr Source kSource = decltype(source)::value;
+      if constexpr (mma_max_warps({rows(), tokens()}, kSource) > 0)
+        launch<mma_kernel<decltype(format)::value, kSource, rows() / 16, tokens() / 8>>(queue, grid,
+                                                                                        in);
+    });
+  });
+}
+
 }  // namespace
 
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
@@ -164,12 +176,7 @@ void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
                         std::min(p.slices - in.first_slice, kMaxGridSide));
       const Grid grid = {blocks, dim3(kWarpSize, plan.k_split),
                          sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
-      with_format_and_source(p, [&](auto format, auto source) {
-        with_tile<kMmaTiles>(plan.tile, [&](auto rows, auto tokens) {
-          launch<mma_kernel<decltype(format)::value, decltype(source)::value, rows() / 16,
-                            tokens() / 8>>(queue, grid, in);
-        });
-      });
+      launch_tile(in, plan.tile, grid, queue);
     }
   }
 }

@@ -180,9 +180,14 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   wait_for_previous_kernel();
 
   PackedPiece rows[kPairsInFlight][2];
+  const auto load_first_pairs = [&] {
 #pragma unroll
-  for (int i = 0; i < kPairsInFlight; ++i) w.load_pair(min(begin + i * step, end - 1), rows[i]);
+    for (int i = 0; i < kPairsInFlight; ++i) w.load_pair(min(begin + i * step, end - 1), rows[i]);
+  };
+  // The general quantiser needs all the registers.
+  if (kSource != Source::quantized) load_first_pairs();
   const Token<kFormat, kSource> x(p, slice, first_k);
+  if (kSource == Source::quantized) load_first_pairs();
   let_next_kernel_start();
 
   float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;

@@ -77,11 +77,14 @@ class Planner {
   void visit_mma(Tile tile) const {
     if (!suits(tile, p_.m, 8, 16)) return;
     const int64_t blocks = p_.slices * ceil_div(p_.n, tile.rows) * ceil_div(p_.m, tile.tokens);
-    for (int warps = tile.rows / 16; warps <= mma_max_warps(tile); warps *= 2) {
-      visit_(Plan{Kernel::mma, tile, warps, blocks});
-      if (p_.quantize_x && p_.k > 0) visit_(Plan{Kernel::mma, tile, warps, blocks, true});
-      if (warps * kMmaWarpK >= p_.k) break;
-    }
+    const auto visit_splits = [&](Source source, bool x_pass) {
+      for (int warps = tile.rows / 16; warps <= mma_max_warps(tile, source); warps *= 2) {
+        visit_(Plan{Kernel::mma, tile, warps, blocks, x_pass});
+        if (warps * kMmaWarpK >= p_.k) break;
+      }
+    };
+    visit_splits(source_of(p_), false);
+    if (p_.quantize_x && p_.k > 0) visit_splits(Source::bfloat16, true);
   }
 
   void visit_wgmma(Kernel kernel, Tile tile) const {

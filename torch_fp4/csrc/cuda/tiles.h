@@ -18,6 +18,25 @@ struct Tile {
 
 constexpr int64_t kMaxGridSide = 65535;
 
+// The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
+enum class Source {
+  bfloat16,
+  narrow,     // packed or FP8
+  rounded,    // bfloat16 for Mxfp4Rounder
+  quantized,  // any other float x that is quantised on the way
+  wide,       // float16 or float32, in parts
+};
+
+constexpr Source source_of(const Product& p) {
+  const bool is_bfloat16 = p.x.dtype == Dtype::bfloat16;
+  if (p.quantize_x)
+    return is_bfloat16 && p.format == Format::mxfp4 && !p.x.global_scale.data ? Source::rounded
+                                                                              : Source::quantized;
+  return is_bfloat16                        ? Source::bfloat16
+         : bits_per_element(p.x.dtype) <= 8 ? Source::narrow
+                                            : Source::wide;
+}
+
 // How many bfloat16 values hold one element of x exactly.
 constexpr int bfloat16_parts(const Product& p) {
   if (p.quantize_x) return 1;
@@ -34,7 +53,13 @@ constexpr int64_t gemv_row_pairs(const Product& p) {
 constexpr int kMmaWarpK = 128;
 inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {32, 16}, {64, 16}, {64, 32}};
 
-constexpr int mma_max_warps(Tile tile) { return tile.rows < 64 ? 16 : tile.tokens < 32 ? 8 : 4; }
+// As many as have room for their registers. Zero means that the kernel is not built.
+constexpr int mma_max_warps(Tile tile, Source source) {
+  const bool is_heavy = source == Source::quantized || source == Source::wide;
+  const bool quantizes = source == Source::quantized || source == Source::rounded;
+  if (tile.tokens == 32) return quantizes ? 0 : 4;
+  return tile.rows == 64 || is_heavy || (quantizes && tile.tokens == 16) ? 8 : 16;
+}
 
 constexpr int kWgmmaStageK = 128;
 // clang-format off

@@ -46,25 +46,6 @@ FP4_DEVICE void to_word_order(const PackedPiece& x, Pair (&pairs)[kPiece / 2]) {
   }
 }
 
-// The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
-enum class Source {
-  bfloat16,
-  narrow,     // packed or FP8
-  rounded,    // bfloat16 for Mxfp4Rounder
-  quantized,  // any other float x that is quantised on the way
-  wide,       // float16 or float32, in parts
-};
-
-constexpr Source source_of(const Product& p) {
-  const bool is_bfloat16 = p.x.dtype == Dtype::bfloat16;
-  if (p.quantize_x)
-    return is_bfloat16 && p.format == Format::mxfp4 && !p.x.global_scale.data ? Source::rounded
-                                                                              : Source::quantized;
-  return is_bfloat16                        ? Source::bfloat16
-         : bits_per_element(p.x.dtype) <= 8 ? Source::narrow
-                                            : Source::wide;
-}
-
 // One part of the piece of a token that starts at `first_k`, without the global scale and in
 // decode_word's order.
 template <Format kFormat, Source kSource>

@@ -155,7 +155,7 @@ FP4_DEVICE void prepare_token(const Product& p, const Prepared& out, uint32_t in
 
 // A block takes one token, or a few weight rows.
 template <Dtype kDtype, bool kRounded = false>
-__global__ void __launch_bounds__(kPassThreads)
+__global__ void __launch_bounds__(kPassThreads, kRounded || bits_per_element(kDtype) <= 8 ? 12 : 8)
     prepare_kernel(const __grid_constant__ Product p, Prepared out, uint32_t weight_blocks) {
   let_next_kernel_start();
   wait_for_previous_kernel();
