@@ -197,12 +197,13 @@ class Operands:
         root_k = math.sqrt(max(self.case.k, 1))
         # The roundings of a float32 sum add up like a random walk; the epilogue has a few more.
         summation = (root_k + 16) * 2**-23
-        if self.case.has_narrow_x and self.x.is_cuda:
-            # FP8 tensor cores keep about 13 bits of a partial sum, and a sum of random products
-            # is about sqrt(k) times smaller than that of their magnitudes.
-            summation += 2**-7 / root_k
-        result = torch.finfo(self.case.result_dtype)
         before_rounding = summation * magnitude
+        if self.case.has_narrow_x and self.case.format == "mxfp4" and self.x.is_cuda:
+            # FP8 tensor cores cut a partial sum to about 14 bits, up to 32 times over. A typical
+            # one is sqrt(k) times smaller than the sum of the magnitudes; a large result has
+            # larger ones.
+            before_rounding += 2**-7 / root_k * magnitude + 2**-9 * expected.abs()
+        result = torch.finfo(self.case.result_dtype)
         rounded = (expected.abs() + before_rounding).clamp(min=result.smallest_normal)
         return before_rounding + result.eps / 2 * rounded
 

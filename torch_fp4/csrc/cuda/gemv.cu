@@ -34,15 +34,17 @@ class WeightColumn {
   FP4_DEVICE WeightColumn(const Product& p, int slice, int first_k) : p_(p) {
     const uint32_t k = min(first_k, int(p.k) - kPiece);
     codes_ = materialize(p.w.data + slice * p.w.slice_stride + k / 2);
-    scales_ =
-        materialize(p.w.scales.data + slice * p.w.scales.slice_stride +
-                    scale_column_offset(kLayout, k / block_size(kFormat) &
-                                                     (kLayout == ScaleLayout::blocked ? ~3 : ~0)));
+    // Blocked scales are loaded a word at a time.
+    const uint32_t column = k / block_size(kFormat),
+                   in_word = kLayout == ScaleLayout::blocked ? column % 4 : 0;
+    scales_ = materialize(p.w.scales.data + slice * p.w.scales.slice_stride +
+                          scale_column_offset(kLayout, column - in_word));
+    scale_shift_ = 8 * in_word;
   }
 
   FP4_DEVICE void load_pair(int pair, PackedPiece (&rows)[2]) const {
     using Scales = std::conditional_t<kFormat == Format::nvfp4, uint16_t, uint8_t>;
-    // With blocked scales, the two rows' words of four are neighbours.
+    // The two rows' words of blocked scales are neighbours.
     const uint2 words = kLayout == ScaleLayout::blocked ? load<uint2>(scales(pair, 0)) : uint2{};
 #pragma unroll
     for (int member = 0; member < 2; ++member) {
@@ -55,9 +57,7 @@ class WeightColumn {
 
   // Apart from the load, so that nothing waits for it early.
   FP4_DEVICE void pick_scales(PackedPiece (&rows)[2]) const {
-    const int shift =
-        kLayout == ScaleLayout::blocked ? threadIdx.x * kScalesPerPiece<kFormat> % 4 * 8 : 0;
-    rows[0].scales >>= shift, rows[1].scales >>= shift;
+    rows[0].scales >>= scale_shift_, rows[1].scales >>= scale_shift_;
   }
 
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
@@ -83,6 +83,7 @@ class WeightColumn {
 
   const Product& p_;
   const uint8_t *codes_, *scales_;
+  uint32_t scale_shift_;
 };
 
 // A lane's piece of the token.

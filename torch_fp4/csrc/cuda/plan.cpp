@@ -37,7 +37,7 @@ class Planner {
     const bool plain = is_plain(p_);
     if (plain && p_.m == 1) visit_gemv();
     for (Tile tile : kMmaTiles) visit_mma(tile);
-    if (!plain || card_.capability != 90 || p_.w.row_stride < p_.k / 2) return;
+    if (!plain || card_.capability != 90 || (p_.n > 1 && p_.w.row_stride < p_.k / 2)) return;
     for (Tile tile : kWgmmaTiles) visit_wgmma(Kernel::wgmma, tile);
     if (p_.x.dtype == Dtype::bfloat16 && !p_.quantize_x &&
         (p_.m == 1 || p_.x.row_stride >= 2 * p_.k))
