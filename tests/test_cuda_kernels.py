@@ -135,6 +135,14 @@ def test_mma_beyond_the_sides_of_a_grid(m, slices):
     check_all(["mma rows=16 tokens=8"], [Case("nvfp4", m, 3, 16, slices)])
 
 
+@pytest.mark.parametrize("x", ["bfloat16", "float32"])
+@pytest.mark.parametrize("plan", ["mma rows=16 k_split=1", "k_split=1", "x_pass=0"])
+def test_long_sums_stay_accurate(plan, x):
+    """Left in the tensor cores, these would be off by 1e-3."""
+    require("mma")
+    check_all([plan], [Case("nvfp4", 9, 40, 2**20 + 64, x=x, out_dtype=torch.float32)])
+
+
 @pytest.mark.parametrize(("n", "k"), [(1, 32768), (70001, 32), (300001, 4096), (131, 17 * 1024)])
 @pytest.mark.parametrize("layout", ["row", "blocked"])
 def test_gemv_extremes(n, k, layout):

@@ -81,6 +81,21 @@ class WeightRows {
   int rows_left_;
 };
 
+// A step may have three parts.
+constexpr int kStepsPerChain = kLongestChain / (4 * kMmaWarpK);
+
+// Moves a lane's sums to shared memory, on top of its earlier ones if there are any.
+template <int kRowTiles, int kTokenTiles>
+FP4_DEVICE void set_aside(float (&sums)[kRowTiles][kTokenTiles][4], bool has_earlier, float4* to) {
+#pragma unroll
+  for (int f = 0; f < kRowTiles * kTokenTiles; ++f, to += kWarpSize) {
+    float (&own)[4] = sums[f / kTokenTiles][f % kTokenTiles];
+    if (has_earlier) own[0] += to->x, own[1] += to->y, own[2] += to->z, own[3] += to->w;
+    *to = {own[0], own[1], own[2], own[3]};
+    own[0] = own[1] = own[2] = own[3] = 0;
+  }
+}
+
 template <Source kSource, int kRowTiles, int kTokenTiles>
 constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}, kSource) * kWarpSize;
 
@@ -108,30 +123,27 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   // Each warp finishes a share of one row tile.
   const FragmentStore store(p, slice, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
 
+  constexpr int kFragments = kRowTiles * kTokenTiles;
+  float4* own_sums = partial_sums + warp * kFragments * kWarpSize + threadIdx.x;
   float sums[kRowTiles][kTokenTiles][4] = {};
-  while (true) {
+  for (uint32_t steps = 1;; ++steps) {
 #pragma unroll 1
     for (int part = 0; part < (kSource == Source::wide ? in.parts : 1); ++part) {
       // Tokens past the end repeat the last one; their sums are dropped.
       Pair x[kTokenTiles][kPiece / 2];
 #pragma unroll
-      for (int j = 0; j < kTokenTiles; ++j)
-        load_activations<kFormat, kSource>(p, slice, min(first_token + 8 * j + quad, p.m - 1), k,
-                                           part, x[j]);
+      for (int j = 0; j < kTokenTiles; ++j) {
+        const int64_t token = min(first_token + 8 * j + quad, p.m - 1);
+        load_activations<kFormat, kSource>(p, slice, token, k, part, x[j]);
+      }
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) multiply_piece<kFormat>(w[i], x, sums[i]);
     }
     k += warps * kMmaWarpK;
-    if (k - member * kPiece >= p.k) break;
+    const bool is_last = k - member * kPiece >= p.k;
+    if (is_last || steps % kStepsPerChain == 0) set_aside(sums, steps > kStepsPerChain, own_sums);
+    if (is_last) break;
     rows.load_pieces(PieceOffsets<kFormat>(p.w, k, p.k), w);
-  }
-
-  constexpr int kFragments = kRowTiles * kTokenTiles;
-#pragma unroll
-  for (int f = 0; f < kFragments; ++f) {
-    const float (&own)[4] = sums[f / kTokenTiles][f % kTokenTiles];
-    partial_sums[(warp * kFragments + f) * kWarpSize + threadIdx.x] = {own[0], own[1], own[2],
-                                                                       own[3]};
   }
   __syncthreads();
 #pragma unroll 1

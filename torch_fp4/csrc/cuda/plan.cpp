@@ -90,23 +90,24 @@ class Planner {
   void visit_wgmma(Kernel kernel, Tile tile) const {
     const int64_t tokens = wgmma_token_rows(p_);
     if (!suits(tile, tokens, 16, 96) || tile.tokens % (8 * wgmma_parts(p_)) != 0) return;
-    const int64_t columns = p_.slices * ceil_div(tokens, tile.tokens),
-                  tiles = columns * ceil_div(p_.n, tile.rows);
+    const int64_t columns = p_.slices * ceil_div(tokens, tile.tokens);
+    const int64_t tiles = columns * ceil_div(p_.n, tile.rows);
     if (tiles >= kLargest) return;
 
-    const bool x_pass = kernel != Kernel::wgmma_direct;
+    const int teams = wgmma_teams(tile);
+    const auto visit = [&](int split, int64_t blocks, bool share_x) {
+      if (kernel != Kernel::wgmma_fp8 && p_.k > kLongestChain * split * teams) return;
+      visit_(Plan{kernel, tile, split, blocks, kernel != Kernel::wgmma_direct, share_x});
+    };
     // Teams add up in the ring, which then cannot be filled for a next tile.
-    const bool persistent = wgmma_teams(tile) == 1;
-    visit_(Plan{kernel, tile, 1, persistent ? std::min<int64_t>(tiles, card_.sm_count) : tiles,
-                x_pass});
-    if (persistent && tile.tokens >= 96) {
-      const int64_t pairs =
-          std::min<int64_t>(columns * ceil_div(p_.n, 2 * tile.rows), card_.sm_count / 2);
-      if (pairs > 0) visit_(Plan{kernel, tile, 1, 2 * pairs, x_pass, true});
+    visit(1, teams > 1 ? tiles : std::min<int64_t>(tiles, card_.sm_count), false);
+    if (teams == 1 && tile.tokens >= 96 && card_.sm_count > 1) {
+      const int64_t pairs = columns * ceil_div(p_.n, 2 * tile.rows);
+      visit(1, 2 * std::min<int64_t>(pairs, card_.sm_count / 2), true);
     }
     for (int split = 2; split <= wgmma_max_split(tile) && split * kWgmmaStageK <= p_.k; ++split) {
-      if (tiles * split > multiprocessors_for_clusters(split, card_)) break;
-      visit_(Plan{kernel, tile, split, tiles * split, x_pass});
+      if (tiles * split <= multiprocessors_for_clusters(split, card_))
+        visit(split, tiles * split, false);
     }
   }
 

@@ -18,6 +18,10 @@ struct Tile {
 
 constexpr int64_t kMaxGridSide = 65535;
 
+// Tensor cores truncate their float32 sums, so the relative error grows by 1e-9 with each element
+// of k. No sum stays in them for more elements than this.
+constexpr int kLongestChain = 65536;
+
 // The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
 enum class Source {
   bfloat16,
