@@ -55,16 +55,24 @@ def test_autocast_leaves_the_conversions_alone(device):
 
 
 @each_op
-@pytest.mark.parametrize("name", ["x", "bias", "w_global_scale"])
-def test_forward_works_and_backward_raises(device, op, name):
-    operands = small(op, device, w_global_scale="row", bias="row")
+@pytest.mark.parametrize("name", ["x", "x_global_scale", "w_global_scale"])
+def test_forward_works_and_a_missing_gradient_raises(device, op, name):
+    operands = small(op, device, x="fp8", w_global_scale="row", x_global_scale="tensor")
     leaf = getattr(operands, name).clone().requires_grad_()
     y = operands.run(**{name: leaf})
     operands.assert_close(y.detach())
-    with pytest.raises(NotImplementedError, match=f"derivative of fp4::{op} is not implemented"):
+    with pytest.raises(NotImplementedError, match=f"of fp4::{op} in {name} is not implemented"):
         y.sum().backward()
     with torch.no_grad():
         assert not operands.run(**{name: leaf}).requires_grad
+
+
+def test_a_second_derivative_raises():
+    operands = small("gemm", x="float32")
+    x = operands.x.requires_grad_()
+    (first,) = torch.autograd.grad(operands.run().square().sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="The products have first derivatives"):
+        first.sum().backward()
 
 
 def test_backward_through_dequantize_raises():

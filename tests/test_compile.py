@@ -74,13 +74,21 @@ def test_opcheck_typed_operands(device, format):
     opcheck(fp4.dequantize.default, *w)
 
 
-def test_opcheck_inputs_that_require_a_gradient():
-    operands = Case("nvfp4", 5, 24, 64).build()
-    inputs = operands.x.requires_grad_(), operands.w, operands.w_scale
-    report = torch.library.opcheck(
-        fp4.gemm.default, inputs, test_utils="test_autograd_registration"
-    )
-    assert report == {"test_autograd_registration": "SUCCESS"}
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("nvfp4", 5, 24, 64, w_global_scale="tensor", bias="row"),
+        Case("mxfp4", 1, 16, 64, 3, op="gemv", bias="row", w_layout="aiter", quantize_x=True),
+    ],
+    ids=str,
+)
+def test_opcheck_inputs_that_require_a_gradient(device, case):
+    operands = case.build(device)
+    operands.x.requires_grad_()
+    operands.bias.requires_grad_()
+    options = operands.arguments()
+    inputs = [options.pop(name) for name in list(options)[:7]]
+    opcheck(getattr(fp4, case.op).default, *inputs, **options)
 
 
 def returned(x, w, w_scale, x_scale, **options):
@@ -161,10 +169,11 @@ def test_autocast_is_traced(device):
         operands.assert_close(compiled(operands.x.float(), operands.w, operands.w_scale, None))
 
 
-def test_compiled_forward_works_and_backward_raises():
+def test_compiled_forward_works_and_a_missing_gradient_raises():
     operands = Case("nvfp4", 5, 24, 64).build()
     compiled = torch.compile(returned, backend="aot_eager", fullgraph=True)
-    y = compiled(operands.x.clone().requires_grad_(), operands.w, operands.w_scale, None)
+    global_scale = torch.ones(1, requires_grad=True)
+    y = compiled(operands.x, operands.w, operands.w_scale, None, w_global_scale=global_scale)
     operands.assert_close(y.detach())
     with pytest.raises(NotImplementedError, match="derivative of fp4::gemm"):
         y.sum().backward()

@@ -191,9 +191,10 @@ def _infer_format(all_scales: Sequence[Scales]) -> Format:
     )
 
 
-def check_scales(given: str | None, codes_name: str, all_scales: Sequence[Scales]) -> None:
-    """Check the scales against the format that was given, or else the one that they imply."""
+def check_scales(given: str | None, codes_name: str, all_scales: Sequence[Scales]) -> Format:
+    """Check the scales against the format given, or else the one they imply, and return it."""
     format = _infer_format(all_scales) if given is None else parse_format(given)
     check_whole_blocks(codes_name, 2 * all_scales[0].codes.shape[-1], format)
     for scales in all_scales:
         scales.check_fit(format)
+    return format

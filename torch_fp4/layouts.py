@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_fp4 import _checks
-from torch_fp4._formats import ROW
+from torch_fp4._formats import ROW, ScaleLayout
 
 __all__ = ["from_row", "to_row"]
 
@@ -37,6 +37,16 @@ def _as_bytes(scale: Tensor) -> Tensor:
     if scale.element_size() != 1:
         raise ValueError(f"scale must have a one-byte dtype, got {_checks.dtype_name(scale.dtype)}")
     return scale.view(torch.uint8)
+
+
+def _window(scale: Tensor, layout: ScaleLayout, rows: slice, columns: slice) -> Tensor:
+    """Part of `[L, padded rows, padded cols]` scales, in their layout. It starts at a tile."""
+    if layout is ROW:
+        return scale[:, rows, columns]
+    last_row, last_column = layout.padded(rows.stop, columns.stop)
+    height = math.prod(_TILINGS[layout.name].row_digits)
+    tile_rows = scale[:, rows.start : last_row].view(len(scale), -1, height * scale.shape[2])
+    return tile_rows[:, :, height * columns.start : height * last_column].contiguous()
 
 
 def from_row(scale: Tensor, layout: str) -> Tensor:

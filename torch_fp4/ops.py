@@ -28,8 +28,8 @@ _SCHEMAS = (
 )
 
 # With exact strides, compiled calls see what eager ones see and inductor never copies a weight.
-_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 library = torch.library.Library("fp4", "DEF")
 for _schema in _SCHEMAS:
-    library.define(_schema, tags=_TAGS)
+    library.define(_schema, tags=TAGS)
