@@ -14,6 +14,8 @@ _ROPE_BASE = 500_000.0
 _NORM_EPSILON = 1e-5
 _WEIGHT_DEVIATION = 0.02
 
+Cache = tuple[Tensor, Tensor]  # keys and values
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -41,6 +43,12 @@ class Positions:
     def rotate(self, x: Tensor) -> Tensor:
         first, second = x.float().chunk(2, dim=-1)
         return (x * self.cos + torch.cat([-second, first], dim=-1) * self.sin).to(x.dtype)
+
+
+def _cos_and_sin(indices: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+    pairs = torch.arange(0, head_size, 2, device=indices.device)
+    angles = torch.outer(indices, _ROPE_BASE ** (-pairs / head_size)).repeat(1, 2)
+    return angles.cos(), angles.sin()
 
 
 def _projection(in_features: int, out_features: int) -> nn.Linear:
@@ -77,11 +85,11 @@ class Layer(nn.Module):
         self.is_fused_in_float = True
 
     def forward(
-        self, residual: Tensor, update: Tensor, keys: Tensor, values: Tensor, positions: Positions
+        self, residual: Tensor, update: Tensor, cache: Cache | None, positions: Positions
     ) -> tuple[Tensor, Tensor]:
         """The last update is added by the next layer, where it joins the norm's kernel."""
         residual = residual + update
-        residual = residual + self._attend(self.attention_norm(residual), keys, values, positions)
+        residual = residual + self._attend(self.attention_norm(residual), cache, positions)
         x = self.mlp_norm(residual)
         if self.is_fused_in_float:
             gate, up = self.gate_up(x).chunk(2, dim=-1)
@@ -89,7 +97,7 @@ class Layer(nn.Module):
             gate, up = self.gate_proj(x), self.up_proj(x)
         return residual, self.down_proj(F.silu(gate) * up)
 
-    def _attend(self, x: Tensor, keys: Tensor, values: Tensor, positions: Positions) -> Tensor:
+    def _attend(self, x: Tensor, cache: Cache | None, positions: Positions) -> Tensor:
         head_size, kv_heads = self.shape.head_size, self.shape.kv_heads
         if self.is_fused_in_float:
             widths = [self.shape.hidden, kv_heads * head_size, kv_heads * head_size]
@@ -98,8 +106,10 @@ class Layer(nn.Module):
             projected = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         q, k, v = (each.unflatten(-1, (-1, head_size)).transpose(1, 2) for each in projected)
         q, k = positions.rotate(q), positions.rotate(k)
-        keys[:, :, positions.indices] = k
-        values[:, :, positions.indices] = v
+        if cache is not None:
+            keys, values = cache
+            keys[:, :, positions.indices] = k
+            values[:, :, positions.indices] = v
 
         if positions.mask is None:
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -112,7 +122,7 @@ class Layer(nn.Module):
         return result
 
 
-LayerFunction = Callable[[Layer, Tensor, Tensor, Tensor, Tensor, Positions], tuple[Tensor, Tensor]]
+LayerFunction = Callable[[Layer, Tensor, Tensor, Cache | None, Positions], tuple[Tensor, Tensor]]
 
 
 class Llama(nn.Module):
@@ -123,6 +133,17 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.hidden, _NORM_EPSILON)
         self.lm_head = _projection(shape.hidden, shape.vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """The logits of every token, with no cache, as in training."""
+        indices = torch.arange(tokens.shape[1], device=tokens.device)
+        positions = Positions(indices, *_cos_and_sin(indices, self.shape.head_size), None)
+        residual = self.embed_tokens(tokens)
+        update = torch.zeros_like(residual)
+        for layer in self.layers:
+            residual, update = layer(residual, update, None, positions)
+        logits: Tensor = self.lm_head(self.norm(residual + update))
+        return logits
 
 
 def random_llama(shape: Shape, device: torch.device) -> Llama:
@@ -148,9 +169,7 @@ class Session:
         size = (1, shape.kv_heads, context, shape.head_size)
         self._caches = [(like.new_zeros(size), like.new_zeros(size)) for _ in model.layers]
         self._slots = torch.arange(context, device=like.device)
-        pairs = torch.arange(0, shape.head_size, 2, device=like.device)
-        angles = torch.outer(self._slots, _ROPE_BASE ** (-pairs / shape.head_size)).repeat(1, 2)
-        self._cos, self._sin = angles.cos(), angles.sin()
+        self._cos, self._sin = _cos_and_sin(self._slots, shape.head_size)
         self._masks = like.new_full((context, context), -torch.inf).triu(1)
         self.token = self._slots.new_zeros(1, 1)
         self.position = self._slots.new_zeros(1)
@@ -172,9 +191,9 @@ class Session:
         positions = Positions(indices, self._cos[indices], self._sin[indices], mask)
         residual = self._model.embed_tokens(tokens)
         update = torch.zeros_like(residual)
-        for layer, (keys, values) in zip(self._model.layers, self._caches, strict=True):
+        for layer, cache in zip(self._model.layers, self._caches, strict=True):
             assert isinstance(layer, Layer)
-            residual, update = run_layer(layer, residual, update, keys, values, positions)
+            residual, update = run_layer(layer, residual, update, cache, positions)
         logits: Tensor = self._model.lm_head(self._model.norm(residual[:, -1] + update[:, -1]))
         self.token.copy_(logits.argmax(-1, keepdim=True))
         return logits

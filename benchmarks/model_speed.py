@@ -7,13 +7,13 @@ graph. The embeddings and the output head are bfloat16 throughout.
 """
 
 import argparse
-import dataclasses
 import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from torch import Tensor
 import torch_fp4
 from benchmarks.llama import Layer, LayerFunction, Llama, Session, Shape, random_llama
 
+_Row = TypeVar("_Row")
 _FUSED = "-fused"
 # The fused ones come first, so that a run cut short has the best of each kind.
 _VARIANTS = [name + end for end in (_FUSED, "") for name in ("bf16", "nvfp4", "mxfp4")]
@@ -38,8 +39,8 @@ class Workload:
     prefills_per_round: int
 
 
-_LLAMA_3_8B = Workload(Shape(32, 4096, 14336, 32, 8, 128256), "cuda", 2048, 256, 2, 3, 6)
-_TINY = Workload(Shape(3, 64, 128, 4, 2, 96), "cpu", 24, 16, 0, 1, 1)
+LLAMA_3_8B = Workload(Shape(32, 4096, 14336, 32, 8, 128256), "cuda", 2048, 256, 2, 3, 6)
+TINY = Workload(Shape(3, 64, 128, 4, 2, 96), "cpu", 24, 16, 0, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _replayable(step: Callable[[], Tensor], device: str) -> Callable[[], Tensor]
     return replay
 
 
-def _seconds_per_step(
+def seconds_per_step(
     step: Callable[[], Tensor], steps: int, rewind: Callable[[], object], workload: Workload
 ) -> float:
     synchronize = torch.get_device_module(workload.device).synchronize
@@ -113,7 +114,7 @@ def _time_decoding(
     step = _replayable(lambda: session.decode(run_layer), workload.device)
     rewind()
     error = _distance(step(), expected)
-    return _seconds_per_step(step, workload.decode_context - start, rewind, workload), error
+    return seconds_per_step(step, workload.decode_context - start, rewind, workload), error
 
 
 def _time_prefill(
@@ -123,7 +124,7 @@ def _time_prefill(
     expected = session.prefill(tokens, Layer.forward)
     step = _replayable(lambda: session.prefill(tokens, run_layer), workload.device)
     error = _distance(step(), expected)
-    return _seconds_per_step(step, workload.prefills_per_round, lambda: None, workload), error
+    return seconds_per_step(step, workload.prefills_per_round, lambda: None, workload), error
 
 
 @torch.no_grad()
@@ -159,28 +160,42 @@ def _describe(result: Result, results: Sequence[Result]) -> str:
     )
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_VARIANTS)
+def parse_arguments(
+    argv: Sequence[str] | None, description: str | None, variants: Sequence[str]
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--variants", nargs="+", choices=variants, default=variants)
     parser.add_argument("--json", type=Path, help="write the results, again after every row")
     parser.add_argument("--tiny", action="store_true", help="run a toy model on the CPU")
     arguments = parser.parse_args(argv)
     if not arguments.tiny and not torch.cuda.is_available():
         parser.error("this needs a GPU; --tiny runs without one")
+    return arguments
 
-    workload = _TINY if arguments.tiny else _LLAMA_3_8B
+
+def report(
+    arguments: argparse.Namespace,
+    note: str,
+    measure: Callable[[str, Workload], _Row],
+    describe: Callable[[_Row, Sequence[_Row]], str],
+) -> None:
+    """Measures each variant, and prints its row as soon as it is known."""
+    workload = TINY if arguments.tiny else LLAMA_3_8B
     device = "cpu" if arguments.tiny else torch.cuda.get_device_name()
-    print(f"{device}, torch {torch.__version__}; speed-ups are over bf16 fused alike", flush=True)
+    print(f"{device}, torch {torch.__version__}; {note}", flush=True)
     results, start = [], time.perf_counter()
     for variant in arguments.variants:
         results.append(measure(variant, workload))
-        print(
-            f"{_describe(results[-1], results)} | {time.perf_counter() - start:.0f} s", flush=True
-        )
+        print(f"{describe(results[-1], results)} | {time.perf_counter() - start:.0f} s", flush=True)
         if arguments.json:
-            rows = [dataclasses.asdict(result) for result in results]
-            report = {"device": device, "torch": torch.__version__, "results": rows}
-            arguments.json.write_text(json.dumps(report, indent=2))
+            rows = [vars(result) for result in results]
+            content = {"device": device, "torch": torch.__version__, "results": rows}
+            arguments.json.write_text(json.dumps(content, indent=2))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(argv, __doc__, _VARIANTS)
+    report(arguments, "speed-ups are over bf16 fused alike", measure, _describe)
 
 
 if __name__ == "__main__":
