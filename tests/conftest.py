@@ -22,6 +22,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Inductor's caches do not notice a changed fake kernel.
 os.environ.setdefault("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
 os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
+if sys.platform == "linux":
+    # Process groups stay on the loopback interface.
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 
 def pytest_runtest_setup(item):

@@ -1,11 +1,14 @@
 """`from_pretrained` and `save_pretrained`. They import transformers only when they are called."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor.parallel import ParallelStyle
     from transformers import PreTrainedModel
 
 
@@ -17,21 +20,32 @@ def from_pretrained(
     quantize_x: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    device_mesh: "DeviceMesh | None" = None,
+    parallel_plan: "Mapping[str, ParallelStyle] | None" = None,
 ) -> "PreTrainedModel":
     """Load an FP4 checkpoint as a transformers model in eval mode, whose weights stay packed.
 
     It reads what ModelOpt, compressed-tensors and Quark write. `dtype` is that of the activations
     and of the layers that are not packed; by default the config's. The model is weight-only
     whatever the checkpoint declares, unless `quantize_x` asks for W4A4.
+
+    With `device_mesh` and `parallel_plan`, as for `parallelize_module`, each rank copies only its
+    own part of the planned layers from the files.
     """
     from torch_fp4._transformers import loading
 
+    parallelize = None
+    if device_mesh is not None or parallel_plan is not None:
+        from torch_fp4.parallel._loading import parallelizer
+
+        parallelize = parallelizer(device_mesh, parallel_plan, device)
     return loading.load_model(
         loading.open_quantized(folder_or_hub_id, revision),
         dtype=dtype,
         device=device,
         quantize_x=quantize_x,
         trust_remote_code=trust_remote_code,
+        parallelize=parallelize,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_fp4 import _checks
 from torch_fp4._checks import dtype_name
-from torch_fp4._formats import CODE_DTYPES, FLOAT_DTYPES
+from torch_fp4._formats import CODE_DTYPES, FLOAT_DTYPES, Format
 from torch_fp4._overlap import may_overlap, may_overlap_itself
 from torch_fp4.ops import library
 
@@ -43,19 +43,25 @@ class _Product:
     def result_shape(self) -> list[int]:
         return [*self.x.shape[:-1], self.w.shape[-2]]
 
-    def check(self) -> None:
+    def result_dtype(self, out_dtype: torch.dtype | None) -> torch.dtype:
+        dtype = out_dtype or (self.x.dtype if self.x.dtype in FLOAT_DTYPES else torch.bfloat16)
+        _checks.check_float("out_dtype", dtype)
+        return dtype
+
+    def check(self) -> Format:
         x, w = self.x, self.w
         _checks.check_same_device("x", x, self.inputs)
         _checks.check_codes("w", w)
         self._check_kind_of_x()
         self._check_shapes()
-        self._check_layouts_and_scales()
+        format = self._check_layouts_and_scales()
         _checks.check_global_scale("w_global_scale", self.w_global_scale, w.shape[:-1])
         _checks.check_global_scale("x_global_scale", self.x_global_scale, x.shape[:-1])
         if self.bias is not None:
             _check_bias(self.bias, w.shape[:-1])
         if self.streams < 0:
             raise ValueError(f"streams must be 0 or more, got {self.streams}")
+        return format
 
     def _check_kind_of_x(self) -> None:
         dtype, name = self.x.dtype, dtype_name(self.x.dtype)
@@ -105,7 +111,7 @@ class _Product:
         if x.shape[-1] != columns:
             raise mismatch(f"{columns} columns")
 
-    def _check_layouts_and_scales(self) -> None:
+    def _check_layouts_and_scales(self) -> Format:
         slice_dims, n, k = self.w.dim() - 2, self.w.shape[-2], 2 * self.w.shape[-1]
         _checks.check_choice("w_layout", self.w_layout, ("row", "aiter"))
         if self.w_layout == "aiter" and (n % 16 != 0 or k % 64 != 0):
@@ -118,7 +124,7 @@ class _Product:
         scales = [_checks.Scales("w_scale", self.w_scale, w_layout, self.w, slice_dims)]
         if self.x_scale is not None:
             scales.append(_checks.Scales("x_scale", self.x_scale, x_layout, self.x, slice_dims))
-        _checks.check_scales(self.format, "w", scales)
+        return _checks.check_scales(self.format, "w", scales)
 
     def check_out(self, out: Tensor) -> None:
         _checks.check_same_device("x", self.x, {"out": out})
@@ -152,10 +158,7 @@ def _check_bias(bias: Tensor, w_rows: Sequence[int]) -> None:
 def _product(*args: Any, out_dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     product = _Product(*args, **options)
     product.check()
-    x = product.x
-    dtype = out_dtype or (x.dtype if x.dtype in FLOAT_DTYPES else torch.bfloat16)
-    _checks.check_float("out_dtype", dtype)
-    return x.new_empty(product.result_shape, dtype=dtype)
+    return product.x.new_empty(product.result_shape, dtype=product.result_dtype(out_dtype))
 
 
 def _product_out(*args: Any, out: Tensor, **options: Any) -> None:

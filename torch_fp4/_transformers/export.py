@@ -56,6 +56,8 @@ def _stored_scale_dtype(format: str) -> torch.dtype:
 
 def packed_layers(model: Module) -> dict[str, Linear]:
     """By their names in a checkpoint, where fused projections are apart again."""
+    if any(hasattr(each, "mesh") for each in model.modules() if isinstance(each, Linear)):
+        raise ValueError("model must be whole to be saved, got one that is split across ranks")
     modules = dict(model.named_modules(remove_duplicate=False))
     fused = {module.fused for module in modules.values() if isinstance(module, FusedPart)}
     return {

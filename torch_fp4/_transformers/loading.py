@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -43,8 +43,9 @@ def load_model(
     device: torch.device | str | int = "cpu",
     quantize_x: bool = False,
     trust_remote_code: bool = False,
+    parallelize: Callable[[Module], None] | None = None,
 ) -> PreTrainedModel:
-    """Loads an FP4 checkpoint or a float one."""
+    """Loads an FP4 checkpoint or a float one. `parallelize` is given weights that are mapped."""
     if dtype is not None:
         _checks.check_float("dtype", dtype)
     device = _usable(device)
@@ -53,8 +54,9 @@ def load_model(
     model_class, config = read_architecture(folder, settings, trust_remote_code)
     generation_config = read_generation_config(folder)
 
-    # Tensors that are only passing through, to a GPU or to be quantised, need no memory here.
-    stored = open_shards(folder, mapped=declaration is None or device.type != "cpu")
+    # Tensors on their way to a GPU, or to be quantised or split, need no memory here.
+    is_passing = declaration is None or device.type != "cpu" or parallelize is not None
+    stored = open_shards(folder, mapped=is_passing)
     contents = sort_tensors(stored, declaration.convention if declaration else None)
     if declaration:
         declaration.check_supported()
@@ -100,6 +102,8 @@ def load_model(
         raise ValueError(f"{folder.name} lacks {missing[0]}{others} of a {model_class.__name__}")
     model.name_or_path = model.config.name_or_path = folder.name
     attach_quantizer(model)
+    if parallelize:
+        parallelize(model)
     loaded: PreTrainedModel = model.to(device)
     return loaded
 

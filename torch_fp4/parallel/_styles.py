@@ -1,0 +1,103 @@
+"""The styles for `parallelize_module`. A rank copies only its own part of a weight."""
+
+from abc import abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import parallel as torch_parallel
+from torch.distributed.tensor.parallel import ParallelStyle
+from torch.nn import Module, Parameter
+
+from torch_fp4._formats import FORMATS
+from torch_fp4.nn import Linear
+from torch_fp4.parallel._layers import BlockWindow, ColwiseLinear, RowwiseLinear, as_shard, share
+
+
+class _Style(ParallelStyle):
+    @abstractmethod
+    def _float_style(self, layer: torch.nn.Linear, mesh: DeviceMesh) -> ParallelStyle:
+        """Checkpoints leave some layers in float, and one plan should serve them all."""
+
+    @abstractmethod
+    def _split(self, layer: Linear, name: str, tensor: Tensor, mesh: DeviceMesh) -> DTensor | None:
+        """None for a tensor that every rank needs whole."""
+
+    @abstractmethod
+    def _convert(self, layer: Linear, mesh: DeviceMesh) -> None:
+        """In place, as `parallelize_module` ignores what a style returns for a submodule."""
+
+    def _apply(self, module: Module, device_mesh: DeviceMesh) -> Module:
+        if device_mesh.ndim != 1:
+            raise ValueError(f"device_mesh must have 1 dimension, got {device_mesh.ndim}")
+        if type(module) is torch.nn.Linear:
+            style = self._float_style(module, device_mesh)
+            style.src_data_rank = self.src_data_rank
+            return style._apply(module, device_mesh)
+        if type(module) is not Linear:
+            raise TypeError(
+                f"{type(self).__name__} needs a linear layer that is not yet split, fused or "
+                f"wrapped by an adapter, got {type(module).__name__}"
+            )
+        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+            placed = self._place(module, name, tensor.detach(), device_mesh)
+            is_parameter = isinstance(tensor, Parameter)
+            setattr(
+                module, name, Parameter(placed, tensor.requires_grad) if is_parameter else placed
+            )
+        self._convert(module, device_mesh)
+        return module
+
+    def _place(self, layer: Linear, name: str, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+        if (source := self.src_data_rank) is not None:
+            tensor = distribute_tensor(tensor, mesh, [Replicate()], src_data_rank=source).to_local()
+        if tensor.dim() and (split := self._split(layer, name, tensor, mesh)) is not None:
+            return split
+        whole = DTensor.from_local(tensor.clone(), mesh, [Replicate()])
+        return whole if tensor.dim() else whole.to_local()
+
+
+class ColwiseParallel(_Style):
+    """Splits a layer's outputs as `Shard` would. It takes all of x, and returns a rank's share."""
+
+    def _float_style(self, layer: torch.nn.Linear, mesh: DeviceMesh) -> ParallelStyle:
+        return torch_parallel.ColwiseParallel()
+
+    def _split(self, layer: Linear, name: str, tensor: Tensor, mesh: DeviceMesh) -> DTensor:
+        rows = share(layer.out_features, mesh.size(), mesh.get_local_rank())
+        return as_shard(tensor[rows.start : rows.stop].clone(), mesh, 0, layer.out_features)
+
+    def _convert(self, layer: Linear, mesh: DeviceMesh) -> None:
+        layer.__class__ = ColwiseLinear
+        vars(layer).update(mesh=mesh)
+
+
+class RowwiseParallel(_Style):
+    """Splits a layer's inputs as `Shard` would, even within a block, by padding x with zeros.
+
+    It takes a rank's share of x, and returns the whole result on every rank. The partial sums are
+    added in float32, and the bias once.
+    """
+
+    def _float_style(self, layer: torch.nn.Linear, mesh: DeviceMesh) -> ParallelStyle:
+        if layer.in_features % mesh.size():
+            raise ValueError(
+                f"a float layer must have in_features a multiple of the {mesh.size()} ranks, "
+                f"got {layer.in_features}"
+            )
+        return torch_parallel.RowwiseParallel()
+
+    def _split(self, layer: Linear, name: str, tensor: Tensor, mesh: DeviceMesh) -> DTensor | None:
+        if name not in ("weight", "weight_scale"):
+            return None
+        window = BlockWindow(layer, mesh)
+        per_byte = 2 if name == "weight" else FORMATS[layer.format].block_size
+        local = tensor[:, window.start // per_byte : window.stop // per_byte]
+        width = window.width // per_byte
+        return as_shard(F.pad(local, (0, width - local.shape[1])), mesh, 1, width * mesh.size())
+
+    def _convert(self, layer: Linear, mesh: DeviceMesh) -> None:
+        layer.__class__ = RowwiseLinear
+        vars(layer).update(mesh=mesh, window=BlockWindow(layer, mesh))
