@@ -200,9 +200,9 @@ class Operands:
         before_rounding = summation * magnitude
         if self.case.has_narrow_x and self.case.format == "mxfp4" and self.x.is_cuda:
             # FP8 tensor cores cut a partial sum to about 14 bits, up to 32 times over. A typical
-            # one is sqrt(k) times smaller than the sum of the magnitudes; a large result has
-            # larger ones.
-            before_rounding += 2**-7 / root_k * magnitude + 2**-9 * expected.abs()
+            # one is sqrt(k) times smaller than the sum of the magnitudes, and the largest among
+            # millions of results some 16 times a typical one.
+            before_rounding += 2**-5 / root_k * magnitude
         result = torch.finfo(self.case.result_dtype)
         rounded = (expected.abs() + before_rounding).clamp(min=result.smallest_normal)
         return before_rounding + result.eps / 2 * rounded

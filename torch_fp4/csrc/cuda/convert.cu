@@ -161,7 +161,7 @@ Product widen_x(const Product& p, Scratch& scratch, const Queue& queue) {
   wide.x.data = static_cast<const uint8_t*>(data);
   const Cells cells = {p.slices, p.m, ceil_div(p.k, kPiece)};
   with_format_and_source(p, [&](auto format, auto source) {
-    if constexpr (source() == Source::rounded || source() == Source::quantized)
+    if constexpr (source() != Source::bfloat16 && source() != Source::wide)
       launch<widen_kernel<format(), source()>>(queue, cells.grid(), p, cells,
                                                static_cast<uint4*>(data));
   });

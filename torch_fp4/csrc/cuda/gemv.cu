@@ -45,7 +45,8 @@ class WeightColumn {
   FP4_DEVICE void load_pair(int pair, PackedPiece (&rows)[2]) const {
     using Scales = std::conditional_t<kFormat == Format::nvfp4, uint16_t, uint8_t>;
     // The two rows' words of blocked scales are neighbours.
-    const uint2 words = kLayout == ScaleLayout::blocked ? load<uint2>(scales(pair, 0)) : uint2{};
+    const uint2 words =
+        kLayout == ScaleLayout::blocked ? load_and_fetch_around(scales(pair, 0)) : uint2{};
 #pragma unroll
     for (int member = 0; member < 2; ++member) {
       const uint4 v = load_once(codes(pair, member));
@@ -86,6 +87,24 @@ class WeightColumn {
   uint32_t scale_shift_;
 };
 
+// Lanes lie 64 bytes apart, so four would meet in each of L1's banks if all began at their start.
+FP4_DEVICE FloatPiece<Dtype::bfloat16> load_staggered(const uint8_t* piece, bool present) {
+  const int turn = threadIdx.x / 2 % 4;
+  uint4 chunks[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) chunks[i] = present ? load<uint4>(piece + 16 * (i ^ turn)) : uint4{};
+  FloatPiece<Dtype::bfloat16> x;
+  memcpy(x.words, chunks, sizeof(chunks));
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const FloatPiece<Dtype::bfloat16> was = x;
+#pragma unroll
+    for (int i = 0; i < x.kWords; ++i)
+      x.words[i] = turn & bit ? was.words[i ^ 4 * bit] : was.words[i];
+  }
+  return x;
+}
+
 // A lane's piece of the token.
 template <Format kFormat, Source kSource>
 class Token {
@@ -98,9 +117,15 @@ class Token {
   static constexpr float kCorrection = kIsFloat16 ? 1 : kSumCorrection<kFormat>;
 
   FP4_DEVICE Token(const Product& p, int slice, int first_k) {
+    if constexpr (kSource == Source::bfloat16) {
+      to_word_order(
+          load_staggered(p.x.data + slice * p.x.slice_stride + 2 * first_k, first_k < p.k), 0,
+          pairs_[0]);
+    } else {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part)
-      load_activations<kFormat, kSource>(p, slice, 0, first_k, part, pairs_[part]);
+      for (int part = 0; part < kParts; ++part)
+        load_activations<kFormat, kSource>(p, slice, 0, first_k, part, pairs_[part]);
+    }
     if constexpr (kIsFloat16) to_float16_in_memory_order(pairs_[0]);
   }
 

@@ -14,7 +14,7 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
 void launch_quantize(const Quantization& problem, const Queue& queue);
 void launch_dequantize(const Dequantization& problem, const Queue& queue);
 
-// The same product with x, which is to be quantised, as its bfloat16 values in scratch memory.
+// The same product with narrow or quantised x as its bfloat16 values, in scratch memory.
 Product widen_x(const Product& p, Scratch& scratch, const Queue& queue);
 
 // Runs the plan's passes.

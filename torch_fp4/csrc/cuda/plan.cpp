@@ -58,17 +58,14 @@ class Planner {
     const int k_split = ceil_div(p_.k, kGemvWarpK), parts = bfloat16_parts(p_);
     if (parts > 2 || k_split * parts > kGemvMaxWarps || p_.slices > kMaxGridSide) return;
     if (p_.w.scales.layout == ScaleLayout::blocked && !is_aligned(p_.w.scales.data, 0, 8)) return;
-    // Two blocks to a multiprocessor, or more if their sums would not fit in shared memory.
+    // Small blocks hand over to the next kernel sooner; a long product runs best with fewer loads
+    // in flight. Blocks are also kept short enough for their sums to fit in shared memory.
     const int64_t pairs = gemv_row_pairs(p_);
+    const bool is_long = p_.slices * pairs * k_split > 400 * card_.sm_count;
+    const int warps = parts > 1 || (!is_long && 8 % k_split == 0) ? 8 : 12 % k_split == 0 ? 12 : 16;
+    const int per_sm = warps * parts == 8 ? 4 : 2;
     const int64_t blocks =
-        std::max(2 * card_.sm_count / p_.slices, ceil_div(pairs * k_split, 4096));
-    // A short product leaves room for the next kernel's blocks, and a long one runs best with
-    // fewer loads in flight.
-    const int64_t steps = pairs * k_split / blocks;
-    const bool is_short = steps < 40, is_long = steps > 200;
-    const int warps = parts > 1 || (is_short && 8 % k_split == 0)  ? 8
-                      : (is_short || is_long) && 12 % k_split == 0 ? 12
-                                                                   : 16;
+        std::max(per_sm * card_.sm_count / p_.slices, ceil_div(pairs * k_split, 4096));
     const int groups = std::clamp<int64_t>(warps / k_split, 1, pairs);
     visit_(
         Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * p_.slices});
@@ -83,8 +80,10 @@ class Planner {
         if (warps * kMmaWarpK >= p_.k) break;
       }
     };
+    const bool takes_pass =
+        source_of(p_) != Source::bfloat16 && bfloat16_parts(p_) == 1 && p_.k > 0;
     visit_splits(source_of(p_), false);
-    if (p_.quantize_x && p_.k > 0) visit_splits(Source::bfloat16, true);
+    if (takes_pass) visit_splits(Source::bfloat16, true);
   }
 
   void visit_wgmma(Kernel kernel, Tile tile) const {

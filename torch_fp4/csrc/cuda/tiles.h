@@ -60,9 +60,9 @@ inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {32, 16}, {64, 1
 // As many as have room for their registers. Zero means that the kernel is not built.
 constexpr int mma_max_warps(Tile tile, Source source) {
   const bool is_heavy = source == Source::quantized || source == Source::wide;
-  const bool quantizes = source == Source::quantized || source == Source::rounded;
-  if (tile.tokens == 32) return quantizes ? 0 : 4;
-  return tile.rows == 64 || is_heavy || (quantizes && tile.tokens == 16) ? 8 : 16;
+  if (tile.tokens == 32) return source == Source::bfloat16 ? 4 : 0;
+  const bool converts_twice = tile.tokens == 16 && source != Source::bfloat16;
+  return tile.rows == 64 || is_heavy || converts_twice ? 8 : 16;
 }
 
 constexpr int kWgmmaStageK = 128;
@@ -75,7 +75,7 @@ inline constexpr Tile kWgmmaTiles[] = {
 inline constexpr Tile kWgmmaDirectTiles[] = {
     {64, 16},  {64, 32},  {64, 48},  {64, 64}, {64, 128},
     {128, 16}, {128, 32}, {128, 48},           {128, 128}, {128, 192}, {128, 256},
-                                               {192, 128}};
+                                               {192, 128}, {192, 160}};
 // clang-format on
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
 

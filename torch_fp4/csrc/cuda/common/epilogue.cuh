@@ -64,23 +64,27 @@ class FragmentStore {
         first_token_scale_(p.x.global_scale.at(slice, 0)) {}
 
   // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after, for i below
-  // `count`. The sums are used up.
+  // `count`. The sums are used up. The whole warp must call it.
   template <int kCount>
   FP4_DEVICE void operator()(int64_t first_token, float (&sums)[kCount][4],
                              int count = kCount) const {
-    if (row_ >= p_.n || first_token >= p_.m) return;
-    const int tokens = int(min(p_.m - first_token, int64_t(8 * count)));
-    // All loads come before the first store, which they could not pass.
     const GlobalScale& x = p_.x.global_scale;
     if (x.row_stride == 0 || !x.data) {
       finish(sums, [&](int) { return first_token_scale_; });
     } else {
-      const float* scales = x.data + slice_ * x.slice_stride + first_token * x.row_stride;
+      // The warp loads the tokens' scales together, and hands them round.
+      const int lane = threadIdx.x % kWarpSize, own = lane % 4 * 2;
+      float scales[ceil_div(8 * kCount, kWarpSize)];
+#pragma unroll
+      for (int i = 0; i < std::size(scales); ++i)
+        scales[i] = x.at(slice_, min(first_token - own + kWarpSize * i + lane, p_.m - 1));
       finish(sums, [&](int token) {
-        return token < tokens ? load<float>(scales + token * x.row_stride) : 0.0f;
+        return __shfl_sync(kAllLanes, scales[token / kWarpSize], token + own);
       });
     }
 
+    if (row_ >= p_.n || first_token >= p_.m) return;
+    const int tokens = int(min(p_.m - first_token, int64_t(8 * count)));
     const FloatView<void>& out = p_.out;
     const int64_t index = out.index(slice_, first_token, row_);
     const bool paired =

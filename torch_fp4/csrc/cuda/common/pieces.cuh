@@ -67,6 +67,7 @@ struct FloatPiece {
   static constexpr int kWords = bits_per_element(kDtype);
   uint32_t words[kWords];
 
+  FloatPiece() = default;
   FP4_DEVICE FloatPiece(const uint8_t* row, int64_t first_k, int64_t k) {
     const uint8_t* start = row + first_k * (bits_per_element(kDtype) / 8);
     const bool present[2] = {first_k < k, first_k + kPiece / 2 < k};

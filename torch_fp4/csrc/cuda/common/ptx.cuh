@@ -45,6 +45,15 @@ FP4_DEVICE uint4 load_once(const void* address) {
   return value;
 }
 
+// Brings the 256 bytes around them to L2, for other blocks.
+FP4_DEVICE uint2 load_and_fetch_around(const void* address) {
+  uint2 value;
+  asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "l"(address));
+  return value;
+}
+
 template <class T>
 FP4_DEVICE T load(const void* address) {
   __builtin_assume(__isGlobal(address));
