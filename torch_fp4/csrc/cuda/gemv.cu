@@ -61,6 +61,11 @@ class WeightColumn {
     rows[0].scales >>= scale_shift_, rows[1].scales >>= scale_shift_;
   }
 
+  // Scales that queued behind the first prefetches of codes would hold up the first products.
+  FP4_DEVICE void prefetch_first_scales(int pair) const {
+    if (kLayout == ScaleLayout::blocked) prefetch_to_l2(scales(pair, 0));
+  }
+
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
   FP4_DEVICE void prefetch_pair(int pair) const {
     prefetch_to_l2(codes(pair, threadIdx.x % 2));
@@ -90,17 +95,21 @@ class WeightColumn {
 // Lanes lie 64 bytes apart, so four would meet in each of L1's banks if all began at their start.
 FP4_DEVICE FloatPiece<Dtype::bfloat16> load_staggered(const uint8_t* piece, bool present) {
   const int turn = threadIdx.x / 2 % 4;
-  uint4 chunks[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) chunks[i] = present ? load<uint4>(piece + 16 * (i ^ turn)) : uint4{};
   FloatPiece<Dtype::bfloat16> x;
-  memcpy(x.words, chunks, sizeof(chunks));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint4 v = present ? load<uint4>(piece + 16 * (i ^ turn)) : uint4{};
+    x.words[4 * i] = v.x, x.words[4 * i + 1] = v.y, x.words[4 * i + 2] = v.z,
+                x.words[4 * i + 3] = v.w;
+  }
 #pragma unroll
   for (int bit = 1; bit < 4; bit *= 2) {
-    const FloatPiece<Dtype::bfloat16> was = x;
 #pragma unroll
-    for (int i = 0; i < x.kWords; ++i)
-      x.words[i] = turn & bit ? was.words[i ^ 4 * bit] : was.words[i];
+    for (int i = 0; i < x.kWords; ++i) {
+      if (i & 4 * bit) continue;
+      const uint32_t low = x.words[i], high = x.words[i + 4 * bit];
+      x.words[i] = turn & bit ? high : low, x.words[i + 4 * bit] = turn & bit ? low : high;
+    }
   }
   return x;
 }
@@ -200,6 +209,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   const int first_k = (threadIdx.y * kWarpSize + threadIdx.x) * kPiece;
 
   const WeightColumn<kFormat, kLayout> w(p, slice, first_k);
+  w.prefetch_first_scales(begin);
 #pragma unroll 1
   for (int pair = begin; pair < min(end, begin + kPairsPrefetched * step); pair += step)
     w.prefetch_pair(pair);

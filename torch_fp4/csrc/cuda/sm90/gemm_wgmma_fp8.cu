@@ -133,7 +133,9 @@ FP4_DEVICE void prepare_token(const Product& p, const Prepared& out, uint32_t in
   for (int k = threadIdx.x * kPiece; k < padded_k; k += kPassThreads * kPiece) {
     uint32_t fours[kPiece / 4];
     if constexpr (kDtype == Dtype::e4m3) {
-      memcpy(fours, FloatPiece<kDtype>(p.x.row(slice, token), k, p.k).words, sizeof(fours));
+      const FloatPiece<kDtype> x(p.x.row(slice, token), k, p.k);
+#pragma unroll
+      for (int i = 0; i < x.kWords; ++i) fours[i] = x.words[i];
     } else if constexpr (kRounded) {
       round_to_e5m2(FloatPiece<kDtype>(p.x.row(slice, token), k, p.k), top, fours);
     } else {
