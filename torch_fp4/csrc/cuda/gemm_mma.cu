@@ -99,9 +99,17 @@ FP4_DEVICE void set_aside(float (&sums)[kRowTiles][kTokenTiles][4], bool has_ear
 template <Source kSource, int kRowTiles, int kTokenTiles>
 constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}, kSource) * kWarpSize;
 
+// The smallest tile fits in 64 registers, except on sm_80.
+template <Source kSource, int kRowTiles>
+#if __CUDA_ARCH__ >= 900
+constexpr int kMinBlocks = kSource == Source::bfloat16 && kRowTiles == 1 ? 2 : 1;
+#else
+constexpr int kMinBlocks = 1;
+#endif
+
 template <Format kFormat, Source kSource, int kRowTiles, int kTokenTiles>
 __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
-                                  kSource == Source::bfloat16 && kRowTiles == 1 ? 2 : 1)
+                                  kMinBlocks<kSource, kRowTiles>)
     mma_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ float4 partial_sums[];  // [warp][row tile][token tile][lane]
   const Product& p = in.p;
