@@ -60,7 +60,11 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
   const int teams = wgmma_teams(plan.tile), sharers = plan.share_x ? 2 : 1;
   const int64_t tiles =
       p.slices * ceil_div(wgmma_token_rows(p), tokens) * ceil_div(p.n, sharers * rows) * sharers;
-  const int64_t waves = ceil_div(tiles * plan.k_split, card.sm_count);
+  const double exact_waves = double(tiles * plan.k_split) / card.sm_count;
+  // Long products are limited by power, and what idle multiprocessors save speeds up the others.
+  const bool is_long = 2.0 * p.slices * p.m * p.n * p.k > 7e8 * card.sm_count;
+  const double waves =
+      is_long ? (std::ceil(exact_waves) + exact_waves) / 2 : std::ceil(exact_waves);
   const double stages = waves * round_up(ceil_div(p.k, kWgmmaStageK * plan.k_split), teams);
 
   // For one stage of 64 rows. The tensor cores' traffic in the register file slows the decoder.
@@ -77,7 +81,7 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
       waves * (1.6 + 0.034 * results * share + (teams > 1 ? 0.012 * results * teams : 0));
   const double exchange = plan.k_split > 1 ? 0.46 + 0.15 * results * (1 - share) : 0;
   // Sharing saves power, which limits only long products.
-  const double sharing = !plan.share_x ? 1 : waves > 2 ? 0.98 : 1.01;
+  const double sharing = !plan.share_x ? 1 : exact_waves > 2 ? 0.98 : 1.01;
   return sharing * (slowest(multiply, copy, weight_read_us(p, card)) + ends + exchange);
 }
 
