@@ -9,6 +9,7 @@ import torch
 from vocabulary import KINDS, assert_equal, each_format, unit
 
 from torch_fp4 import _plan
+from torch_fp4._bench.runner import describe_plan
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
@@ -20,17 +21,7 @@ FAMILIES = sorted({kernel.split()[0] for kernel in KERNELS})
 def serves(plan, case):
     """Whether the case gets this plan when it is forced. It keeps its usual one otherwise."""
     with _plan.force(plan):
-        chosen = _plan.describe(
-            case.format,
-            case.m,
-            case.n,
-            case.k,
-            slices=case.slices or 1,
-            x=case.x,
-            quantize_x=case.quantize_x,
-            scale_layout=case.w_scale_layout,
-            card=_plan.current_card(),
-        )
+        chosen = describe_plan(case, _plan.current_card())
     return set(plan.split()) <= set(chosen.split())
 
 

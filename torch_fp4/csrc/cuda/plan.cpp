@@ -47,7 +47,8 @@ class Planner {
   }
 
  private:
-  // Up to 16 tokens always share one tile, so that the weight is read once.
+  // Up to 16 tokens always share one tile, so that the weight is read once. More take a tile of
+  // at least a quarter of them, or of `most`. Only the smallest, of `fewest`, may be half empty.
   bool suits(Tile tile, int64_t tokens, int fewest, int most) const {
     const int64_t wanted = p_.m <= 16 ? tokens : std::min<int64_t>(tokens / 4, most);
     return thorough_ ||
@@ -62,7 +63,8 @@ class Planner {
     // in flight. Blocks are also kept short enough for their sums to fit in shared memory.
     const int64_t pairs = gemv_row_pairs(p_);
     const bool is_long = p_.slices * pairs * k_split > 400 * card_.sm_count;
-    const int warps = parts > 1 || (!is_long && 8 % k_split == 0) ? 8 : 12 % k_split == 0 ? 12 : 16;
+    int warps = 12 % k_split == 0 ? 12 : 16;
+    if (parts > 1 || (!is_long && 8 % k_split == 0)) warps = 8;
     const int per_sm = warps * parts == 8 ? 4 : 2;
     const int64_t blocks =
         std::max(per_sm * card_.sm_count / p_.slices, ceil_div(pairs * k_split, 4096));
