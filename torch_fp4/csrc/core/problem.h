@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "core/gate.h"
 #include "core/layouts.h"
 #include "core/quantize.h"
 
@@ -77,6 +78,25 @@ struct Product {
   Operand x, w;
   FloatView<const void> bias;  // null data if absent; its row stride is zero
   FloatView<void> out;
+
+  // A grouped product has one x and one `out` of m rows, both with a slice stride of zero, and each
+  // slice of w, if there is any, serves a run of those rows. `offsets` has the runs' ends, which
+  // are still to be clamped between the one before and m. Rows past the last become zero.
+  bool grouped = false;
+  const int32_t* offsets = nullptr;  // contiguous
+
+  // With a gate, n is even and `out` has n / 2 columns. Grouped and gated products have float x
+  // that is not quantised, row-major codes and scales, and a contiguous `out`.
+  Gate gate;
+
+  // A row's result must not depend on m, on the slices, or on the other rows.
+  bool batch_invariant = false;
+
+  // Kernels take a gate and its up as the neighbours 2j and 2j + 1. This is where codes, scales,
+  // global scales and bias keep them.
+  FP4_INLINE int64_t stored_row(int64_t row) const {
+    return gate.rows == GateRows::halves ? (row >> 1) + (row & 1) * (n >> 1) : row;
+  }
 };
 
 // Float rows to contiguous codes and scales. The back end zeroes the scales' padding.
