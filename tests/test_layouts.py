@@ -44,9 +44,18 @@ def test_from_row_takes_one_row_and_any_strides(layout):
     assert_equal(layouts.from_row(scale[0], layout), reference.swizzle_scales(scale[:1], layout))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float4_e2m1fn_x2], ids=str)
+def test_swap_nibbles(device, dtype):
+    codes = torch.arange(256, device=device).to(torch.uint8).view(16, 16)
+    swapped = layouts.swap_nibbles(codes.view(dtype))
+    assert swapped.dtype == dtype
+    assert_equal(swapped.view(torch.uint8), codes.t())
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: layouts.swap_nibbles(random_bytes(2).char()), "float4_e2m1fn_x2, got int8"),
         (lambda: layouts.from_row(random_bytes(2, 2), "tiled"), "layout must be 'row', 'blocked'"),
         (lambda: layouts.from_row(torch.ones(2, 2), "blocked"), "one-byte dtype, got float32"),
         (lambda: layouts.from_row(random_bytes(), "blocked"), "at least 1 dimension"),

@@ -1,4 +1,4 @@
-"""Conversions of block scales between row-major order and the tiled layouts of docs/formats.md."""
+"""Conversions to and from other libraries' orders of scales and codes; see docs/formats.md."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_fp4 import _checks
 from torch_fp4._formats import ROW, ScaleLayout
 
-__all__ = ["from_row", "to_row"]
+__all__ = ["from_row", "swap_nibbles", "to_row"]
 
 
 class _Tiling(NamedTuple):
@@ -92,3 +92,16 @@ def to_row(scale: Tensor, layout: str, rows: int, cols: int) -> Tensor:
         data = stored.movedim(tuple(range(len(sizes))), tiling.order)
     result = data.reshape(slices, padded_rows, padded_cols)[:, :rows, :cols].contiguous()
     return (result[0] if slices == 1 else result).view(scale.dtype)
+
+
+def swap_nibbles(codes: Tensor) -> Tensor:
+    """Return codes with the halves of each byte exchanged: from or to ComfyUI's order.
+
+    The dtype is kept.
+    """
+    if codes.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
+        raise ValueError(
+            f"codes must be uint8 or float4_e2m1fn_x2, got {_checks.dtype_name(codes.dtype)}"
+        )
+    pairs = codes.view(torch.uint8)
+    return (pairs << 4 | pairs >> 4).view(codes.dtype)
