@@ -30,12 +30,13 @@ def test_same_logits_from_fewer_products(format, device):
     assert calls == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"] * 2
 
 
-def test_each_part_keeps_its_global_scale():
+def test_each_part_keeps_its_global_scale(device):
     mlp = torch.nn.ModuleDict({n: Linear(64, 2, format="nvfp4") for n in ("gate_proj", "up_proj")})
     for layer in mlp.values():
         layer.weight.fill_(UNIT_CODES)
     mlp.up_proj.weight_global_scale.fill_(2)
-    assert_all(fuse_projections(mlp).gate_up_proj(torch.ones(64)), [64, 64, 128, 128])
+    fused = fuse_projections(mlp.to(device))
+    assert_all(fused.gate_up_proj(torch.ones(64, device=device)), [64, 64, 128, 128])
 
 
 @pytest.mark.parametrize("quantize_x", [False, True])
