@@ -26,7 +26,8 @@ def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
     library.impl(op, kernel, key.name)
 
 
-for _product in (torch.ops.fp4.gemm, torch.ops.fp4.gemv):
-    for _op in (_product.default, _product.out):
-        _register(_op, "cpu", torch.DispatchKey.AutocastCPU)
-        _register(_op, "cuda", torch.DispatchKey.AutocastCUDA)
+_fp4 = torch.ops.fp4
+for _product in (_fp4.gemm, _fp4.gemv, _fp4.grouped_gemm, _fp4.swiglu, _fp4.grouped_swiglu):
+    for _overload in _product.overloads():
+        _register(getattr(_product, _overload), "cpu", torch.DispatchKey.AutocastCPU)
+        _register(getattr(_product, _overload), "cuda", torch.DispatchKey.AutocastCUDA)

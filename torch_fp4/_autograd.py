@@ -162,6 +162,8 @@ def _register_out(op: OpOverload) -> None:
 for _product in (torch.ops.fp4.gemm, torch.ops.fp4.gemv):
     _register_functional(_product.default, _ProductDerivative)
     _register_out(_product.out)
+for _product in (torch.ops.fp4.grouped_gemm, torch.ops.fp4.swiglu, torch.ops.fp4.grouped_swiglu):
+    _register_functional(_product.default, _NoDerivative)
 _register_functional(torch.ops.fp4.dequantize.default, _NoDerivative)
 _register_functional(torch.ops.fp4._input_gradient.default, _NoDerivative)
 # Its results are integers, which carry no gradient.

@@ -14,10 +14,19 @@ from torch_fp4._formats import CODE_DTYPES, FLOAT_DTYPES, Format
 from torch_fp4._overlap import may_overlap, may_overlap_itself
 from torch_fp4.ops import library
 
+# The numbers of dimensions that w may have, and their meaning.
+_WEIGHT_SHAPES = {
+    "gemm": {2: "[N, K/2]", 3: "[L, N, K/2]"},
+    "gemv": {2: "[N, K/2]", 3: "[L, N, K/2]"},
+    "grouped_gemm": {3: "[E, N, K/2]"},
+    "swiglu": {2: "[2N, K/2]"},
+    "grouped_swiglu": {3: "[E, 2N, K/2]"},
+}
+
 
 @dataclass(frozen=True)
 class _Product:
-    """The arguments that gemm, gemv and their .out forms share."""
+    """The arguments of any product op, in gemm's order. One that an op lacks has its default."""
 
     op: str
     x: Tensor
@@ -34,6 +43,15 @@ class _Product:
     w_scale_layout: str = "row"
     x_scale_layout: str = "row"
     streams: int = 0
+    offsets: Tensor | None = None
+    interleaved: bool = False
+    alpha: float = 1.0
+    limit: float | None = None
+    up_shift: float = 0.0
+
+    @property
+    def is_gated(self) -> bool:
+        return self.op in ("swiglu", "grouped_swiglu")
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -41,7 +59,8 @@ class _Product:
 
     @property
     def result_shape(self) -> list[int]:
-        return [*self.x.shape[:-1], self.w.shape[-2]]
+        rows = self.w.shape[-2]
+        return [*self.x.shape[:-1], rows // 2 if self.is_gated else rows]
 
     def result_dtype(self, out_dtype: torch.dtype | None) -> torch.dtype:
         dtype = out_dtype or (self.x.dtype if self.x.dtype in FLOAT_DTYPES else torch.bfloat16)
@@ -52,7 +71,10 @@ class _Product:
         x, w = self.x, self.w
         _checks.check_same_device("x", x, self.inputs)
         _checks.check_codes("w", w)
-        self._check_kind_of_x()
+        if self.op in ("gemm", "gemv"):
+            self._check_kind_of_x()
+        else:
+            _checks.check_float("x", x.dtype)
         self._check_shapes()
         format = self._check_layouts_and_scales()
         _checks.check_global_scale("w_global_scale", self.w_global_scale, w.shape[:-1])
@@ -61,6 +83,10 @@ class _Product:
             _check_bias(self.bias, w.shape[:-1])
         if self.streams < 0:
             raise ValueError(f"streams must be 0 or more, got {self.streams}")
+        if self.offsets is not None:
+            _check_offsets(self.offsets, w)
+        if self.is_gated:
+            self._check_gate()
         return format
 
     def _check_kind_of_x(self) -> None:
@@ -94,12 +120,13 @@ class _Product:
                 f"got shape {list(x.shape)}"
             )
 
-        if w.dim() not in (2, 3):
-            raise ValueError(
-                f"w must have shape [N, K/2] or [L, N, K/2], got shape {list(w.shape)}"
-            )
-        batched = w.dim() == 3
-        if self.op == "gemv":
+        if w.dim() not in _WEIGHT_SHAPES[self.op]:
+            patterns = " or ".join(_WEIGHT_SHAPES[self.op].values())
+            raise ValueError(f"w must have shape {patterns}, got shape {list(w.shape)}")
+        batched = w.dim() == 3 and self.offsets is None
+        if self.offsets is not None:
+            pattern, dim_fits = "[T, K]", x.dim() == 2
+        elif self.op == "gemv":
             pattern, dim_fits = ("[L, K]", x.dim() == 2) if batched else ("[K]", x.dim() == 1)
         else:
             pattern, dim_fits = (
@@ -125,6 +152,17 @@ class _Product:
         if self.x_scale is not None:
             scales.append(_checks.Scales("x_scale", self.x_scale, x_layout, self.x, slice_dims))
         return _checks.check_scales(self.format, "w", scales)
+
+    def _check_gate(self) -> None:
+        if self.w.shape[-2] % 2 != 0:
+            raise ValueError(
+                "w must have an even number of rows, a gate and an up for each result, "
+                f"got shape {list(self.w.shape)}"
+            )
+        _check_finite("alpha", self.alpha)
+        if self.limit is not None and not self.limit > 0:
+            raise ValueError(f"limit must be above 0 or None, got {self.limit:g}")
+        _check_finite("up_shift", self.up_shift)
 
     def check_out(self, out: Tensor) -> None:
         _checks.check_same_device("x", self.x, {"out": out})
@@ -155,10 +193,32 @@ def _check_bias(bias: Tensor, w_rows: Sequence[int]) -> None:
         )
 
 
+def _check_offsets(offsets: Tensor, w: Tensor) -> None:
+    if offsets.dtype != torch.int32:
+        raise ValueError(f"offsets must be int32, got {dtype_name(offsets.dtype)}")
+    if offsets.dim() != 1 or offsets.shape[0] != w.shape[0]:
+        raise ValueError(
+            f"offsets must have shape {list(w.shape[:1])} to match w of shape {list(w.shape)}, "
+            f"got shape {list(offsets.shape)}"
+        )
+
+
+def _check_finite(name: str, value: float) -> None:
+    if not abs(value) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} must be finite in float32, got {value:g}")
+
+
 def _product(*args: Any, out_dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     product = _Product(*args, **options)
     product.check()
     return product.x.new_empty(product.result_shape, dtype=product.result_dtype(out_dtype))
+
+
+def _weight_only_product(op: str, *tensors: Tensor | None, **options: Any) -> Tensor:
+    """These schemas order their tensors unlike gemm's."""
+    arguments = getattr(torch.ops.fp4, op).default._schema.arguments
+    named = {argument.name: tensor for argument, tensor in zip(arguments, tensors, strict=False)}
+    return _product(op, **named, **options)
 
 
 def _product_out(*args: Any, out: Tensor, **options: Any) -> None:
@@ -220,5 +280,7 @@ def _dequantize(
 for _op in ("gemm", "gemv"):
     torch.library.register_fake(f"fp4::{_op}", partial(_product, _op), lib=library)
     torch.library.register_fake(f"fp4::{_op}.out", partial(_product_out, _op), lib=library)
+for _op in ("grouped_gemm", "swiglu", "grouped_swiglu"):
+    torch.library.register_fake(f"fp4::{_op}", partial(_weight_only_product, _op), lib=library)
 torch.library.register_fake("fp4::quantize", _quantize, lib=library)
 torch.library.register_fake("fp4::dequantize", _dequantize, lib=library)

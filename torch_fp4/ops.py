@@ -14,6 +14,8 @@ _PRODUCT_ARGUMENTS = (
     "str? format=None, bool quantize_x=False, "
     'str w_layout="row", str w_scale_layout="row", str x_scale_layout="row"'
 )
+_WEIGHT_ONLY_OPTIONS = "Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None"
+_GATE_OPTIONS = "bool interleaved=False, float alpha=1.0, float? limit=None, float up_shift=0.0"
 
 # Calls are matched to overloads in this order and a miss is slow, so the usual form comes first.
 _SCHEMAS = (
@@ -21,6 +23,12 @@ _SCHEMAS = (
     f"gemv({_PRODUCT_ARGUMENTS}, ScalarType? out_dtype=None, int streams=0) -> Tensor",
     f"gemm.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, int streams=0) -> ()",
     f"gemv.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, int streams=0) -> ()",
+    "grouped_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, "
+    f"{_WEIGHT_ONLY_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    "swiglu(Tensor x, Tensor w, Tensor w_scale, "
+    f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    "grouped_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, "
+    f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
     "quantize(Tensor x, str format, Tensor? global_scale=None, *, "
     'str? rule=None, str scale_layout="row") -> (Tensor codes, Tensor scale)',
     "dequantize(Tensor codes, Tensor scale, Tensor? global_scale=None, *, "

@@ -8,6 +8,7 @@
 """
 
 import dataclasses
+import itertools
 import math
 from functools import cached_property
 from typing import Any
@@ -16,21 +17,26 @@ import torch
 from torch import Tensor
 
 from torch_fp4._testing import reference
+from torch_fp4._testing.products import Gate, Layer
 
 FLOAT_KINDS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 X_KINDS = (*FLOAT_KINDS, "packed", "fp8")
+GATES = {
+    "halves": Gate(),
+    "interleaved": Gate(interleaved=True),
+    "gpt-oss": Gate(interleaved=True, alpha=1.702, limit=7.0, up_shift=1.0),
+}
 
 # 2^-5 to 1: varied enough to expose a misplaced scale, and float16 results stay finite.
 _SCALE_BYTES = {"nvfp4": (0x10, 0x38), "mxfp4": (122, 127)}
-# The reference expands this many weights at a time, to bound its memory.
-_CHUNK_ELEMENTS = 2**24
 # The norm of fewer results can be small by cancellation alone.
 _MIN_ELEMENTS_FOR_NORM = 32
+_LISTED_GROUPS = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One call of `gemm` or `gemv`, without its data."""
+    """One call of a product op, without its data."""
 
     format: str
     m: int
@@ -50,26 +56,51 @@ class Case:
     out_dtype: torch.dtype | None = None
     op: str = "gemm"  # or "gemv", for m = 1
     seed: int = 0
+    # Either of these makes the op grouped_gemm, swiglu or grouped_swiglu. Groups take the place of
+    # slices in the global scale and the bias, and m may exceed their sum. n counts rows of w.
+    group_sizes: tuple[int, ...] | None = None
+    gate: str | None = None  # one of GATES
 
     def __post_init__(self) -> None:
         if self.x not in X_KINDS:
             raise ValueError(f"x must be one of {X_KINDS}, got {self.x!r}")
         if self.op == "gemv" and self.m != 1:
             raise ValueError(f"gemv needs m = 1, got {self.m}")
+        if self.gate not in (None, *GATES):
+            raise ValueError(f"gate must be one of {tuple(GATES)}, got {self.gate!r}")
+        layouts = {self.w_layout, self.w_scale_layout, self.x_scale_layout}
+        needs_gemm = self.has_narrow_x or self.batch or self.x_global_scale or layouts != {"row"}
+        if self.op_name != self.op and (needs_gemm or self.op != "gemm"):
+            raise ValueError(f"{self.op_name} is weight-only, row-major and not batched: {self}")
 
     def __str__(self) -> str:
         """The format, the shape and whatever is not the default; it serves as a test id."""
         words = [self.format, self.shape]
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if field.name != "slices" and field.default not in (dataclasses.MISSING, value):
+            if field.name == "group_sizes" and value is not None:
+                listed = ",".join(map(str, value[:_LISTED_GROUPS]))
+                words.append(f"groups={listed}{',...' * (len(value) > _LISTED_GROUPS)}")
+            elif field.name != "slices" and field.default not in (dataclasses.MISSING, value):
                 words.append(f"{field.name}={str(value).removeprefix('torch.')}")
         return "-".join(words)
 
     @property
     def shape(self) -> str:
-        """MxNxK, or MxNxKxL."""
-        return "x".join(str(size) for size in (self.m, self.n, self.k, *self.batch))
+        """MxNxK, MxNxKxL or TxNxKxE."""
+        return "x".join(str(size) for size in (self.m, self.n, self.k, *self.w_rows[:-1]))
+
+    @property
+    def op_name(self) -> str:
+        """The op in `torch.ops.fp4` that this case calls."""
+        name = self.op if self.gate is None else "swiglu"
+        return name if self.group_sizes is None else f"grouped_{name}"
+
+    @property
+    def w_rows(self) -> tuple[int, ...]:
+        return (
+            (*self.batch, self.n) if self.group_sizes is None else (len(self.group_sizes), self.n)
+        )
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -88,8 +119,11 @@ class Case:
         """Draws the operands on `device`. Each kind of device has its own random stream."""
         draw = _Sampler(self, torch.device(device))
         x_rows = self.batch if self.op == "gemv" else (*self.batch, self.m)
-        w_rows = (*self.batch, self.n)
-        is_packed = self.x == "packed"
+        w_rows, is_packed = self.w_rows, self.x == "packed"
+        offsets = None
+        if self.group_sizes is not None:
+            ends = list(itertools.accumulate(self.group_sizes))
+            offsets = torch.tensor(ends, dtype=torch.int32, device=device)
         return Operands(
             self,
             x=draw.codes(x_rows) if is_packed else draw.activations(x_rows),
@@ -99,6 +133,7 @@ class Case:
             w_global_scale=draw.global_scale(self.w_global_scale, w_rows),
             x_global_scale=draw.global_scale(self.x_global_scale, x_rows),
             bias=draw.bias(w_rows),
+            offsets=offsets,
         )
 
 
@@ -110,6 +145,9 @@ class _Sampler:
         self.blocks = case.k // reference.BLOCK_SIZE[case.format]
         generator = torch.Generator(device).manual_seed(case.seed)
         self.source: dict[str, Any] = {"generator": generator, "device": device}
+        # Sums are about twice the root of k. A gate wants them near 6, where its sigmoid is not
+        # yet a step and a limit of 7 clamps some.
+        self.gain = 1.0 if case.gate is None else 3 / math.sqrt(case.k + 1)
 
     def codes(self, rows: tuple[int, ...]) -> Tensor:
         return torch.randint(256, (*rows, self.case.k // 2), dtype=torch.uint8, **self.source)
@@ -123,6 +161,7 @@ class _Sampler:
         block_size = reference.BLOCK_SIZE[self.case.format]
         octaves = 4 * torch.rand((*rows, self.blocks, 1), **self.source) - 2
         x = torch.randn((*rows, self.blocks, block_size), **self.source) * octaves.exp2()
+        x *= self.gain
         return x.flatten(-2).to(FLOAT_KINDS.get(self.case.x, torch.float8_e4m3fn))
 
     def global_scale(self, kind: str | None, rows: tuple[int, ...]) -> Tensor | None:
@@ -141,7 +180,7 @@ class _Sampler:
             return None
         shape = {"row": rows, "shared_row": rows[-1:]}[self.case.bias]
         # As large as the products, so that it does not vanish in a 16-bit result.
-        bias = torch.randn(shape, **self.source) * math.sqrt(self.case.k + 1)
+        bias = torch.randn(shape, **self.source) * math.sqrt(self.case.k + 1) * self.gain
         return bias.to(self.case.result_dtype)
 
 
@@ -157,6 +196,7 @@ class Operands:
     w_global_scale: Tensor | None
     x_global_scale: Tensor | None
     bias: Tensor | None
+    offsets: Tensor | None = None
 
     def arguments(self) -> dict[str, Any]:
         """The op's arguments by name, in the schema's order and laid out, with NaN as padding."""
@@ -165,7 +205,7 @@ class Operands:
         x_scale = self.x_scale
         if x_scale is not None and case.x_scale_layout != "row":
             x_scale = reference.swizzle_scales(self._as_gemm(x_scale), case.x_scale_layout, nan)
-        return {
+        values = {
             "x": self.x,
             "w": reference.swizzle_codes(self.w, case.w_layout),
             "w_scale": reference.swizzle_scales(self.w_scale, case.w_scale_layout, nan),
@@ -179,21 +219,30 @@ class Operands:
             "w_scale_layout": case.w_scale_layout,
             "x_scale_layout": case.x_scale_layout,
             "out_dtype": case.out_dtype,
+            "offsets": self.offsets,
+            **(dataclasses.asdict(GATES[case.gate]) if case.gate else {}),
         }
+        names = [argument.name for argument in self.op.default._schema.arguments]
+        return {name: values[name] for name in names if name in values}
+
+    @property
+    def op(self) -> Any:
+        return getattr(torch.ops.fp4, self.case.op_name)
 
     def run(self, **overrides: Any) -> Tensor:
         """Calls the op. `overrides` replace or add arguments, such as `streams`."""
-        result: Tensor = getattr(torch.ops.fp4, self.case.op)(**self.arguments() | overrides)
+        result: Tensor = self.op(**self.arguments() | overrides)
         return result
 
-    @property
+    @cached_property
     def expected(self) -> Tensor:
         """The result in float64."""
-        return self._expected_and_magnitude[0]
+        sums = self._sums_and_magnitude[0]
+        return GATES[self.case.gate].apply(sums) if self.case.gate else sums
 
     def error_bound(self) -> Tensor:
-        """How far each element may lie from `expected`: summation, then one rounding."""
-        expected, magnitude = self._expected_and_magnitude
+        """How far each element may lie from `expected`: summation, a gate, one rounding."""
+        sums, magnitude = self._sums_and_magnitude
         root_k = math.sqrt(max(self.case.k, 1))
         # The roundings of a float32 sum add up like a random walk; the epilogue has a few more.
         summation = (root_k + 16) * 2**-23
@@ -203,8 +252,10 @@ class Operands:
             # one is sqrt(k) times smaller than the sum of the magnitudes, and the largest among
             # millions of results some 16 times a typical one.
             before_rounding += 2**-5 / root_k * magnitude
+        if self.case.gate:
+            before_rounding = GATES[self.case.gate].error_bound(sums, before_rounding)
         result = torch.finfo(self.case.result_dtype)
-        rounded = (expected.abs() + before_rounding).clamp(min=result.smallest_normal)
+        rounded = (self.expected.abs() + before_rounding).clamp(min=result.smallest_normal)
         return before_rounding + result.eps / 2 * rounded
 
     def assert_close(self, actual: Tensor) -> None:
@@ -219,6 +270,10 @@ class Operands:
         error, bound = (actual - expected).abs(), self.error_bound()
         finite = expected.to(case.result_dtype).isfinite()
         wrong = torch.where(finite, ~(error <= bound), actual.isfinite())
+        if case.gate:
+            # An infinite sum may come out as NaN, or as Inf, which the limit makes finite again.
+            wrong &= ~(finite & ~bound.isfinite())
+            finite &= bound.isfinite()
         if wrong.any():
             index = tuple(wrong.nonzero()[0].tolist())
             raise AssertionError(
@@ -245,26 +300,16 @@ class Operands:
     def _as_gemm(self, like_x: Tensor) -> Tensor:
         return like_x.unsqueeze(-2) if self.case.op == "gemv" else like_x
 
-    @cached_property
-    def _expected_and_magnitude(self) -> tuple[Tensor, Tensor]:
-        """The result, and the same sum over the magnitudes of its terms."""
-        case, x = self.case, self._as_gemm(self.x_values())
-        x_magnitude = x.abs()
-        rows = max(1, _CHUNK_ELEMENTS // max(1, math.prod(case.batch) * case.k))
-        sums, magnitudes = [], []
-        for codes, scale in zip(self.w.split(rows, -2), self.w_scale.split(rows, -2), strict=True):
-            w = reference.dequantize(codes, scale, case.format).mT
-            sums.append(x @ w)
-            magnitudes.append(x_magnitude @ w.abs())
+    @property
+    def layer(self) -> Layer:
+        return Layer(self.case.format, self.w, self.w_scale, self.w_global_scale, self.bias)
 
-        global_scale = reference.per_row(self.w_global_scale, self.w)
-        if global_scale.dim() > 1:
-            global_scale = global_scale.mT
-        expected = torch.cat(sums, dim=-1) * global_scale
-        magnitude = torch.cat(magnitudes, dim=-1) * global_scale.abs()
-        if self.bias is not None:
-            expected += self.bias.unsqueeze(-2)
-            magnitude += self.bias.unsqueeze(-2).abs()
-        if case.op == "gemv":
-            return expected.squeeze(-2), magnitude.squeeze(-2)
-        return expected, magnitude
+    @cached_property
+    def _sums_and_magnitude(self) -> tuple[Tensor, Tensor]:
+        """The result before any gate, and the same sum over the magnitudes of its terms."""
+        if self.offsets is not None:
+            return self.layer.multiply_groups(self.x_values(), self.offsets)
+        sums, magnitude = self.layer.multiply(self._as_gemm(self.x_values()))
+        if self.case.op == "gemv":
+            return sums.squeeze(-2), magnitude.squeeze(-2)
+        return sums, magnitude

@@ -102,6 +102,7 @@ Rule parse_rule(const String& text, Format format) {
 }
 
 CodeLayout parse_code_layout(const char* name, const String& text) {
+  if (!text) return CodeLayout::row;
   const std::string_view layout = text.view();
   if (layout == "row") return CodeLayout::row;
   if (layout == "aiter") return CodeLayout::aiter;
@@ -109,6 +110,7 @@ CodeLayout parse_code_layout(const char* name, const String& text) {
 }
 
 ScaleLayout parse_scale_layout(const char* name, const String& text) {
+  if (!text) return ScaleLayout::row;
   const std::string_view layout = text.view();
   if (layout == "row") return ScaleLayout::row;
   if (layout == "blocked") return ScaleLayout::blocked;

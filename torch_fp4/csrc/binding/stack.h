@@ -2,6 +2,7 @@
 // writes its results over the first of them.
 #pragma once
 
+#include <bit>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -41,6 +42,7 @@ class Stack {
   Tensor tensor() { return Tensor(AtenTensorHandle(*next_++)); }
   String string() { return String(StringHandle(*next_++)); }
   int64_t integer() { return int64_t(*next_++); }
+  double real() { return std::bit_cast<double>(*next_++); }
   bool boolean() { return uint8_t(*next_++); }
 
   Tensor optional_tensor() {
@@ -50,6 +52,10 @@ class Stack {
   String optional_string() {
     const auto slot = optional();
     return slot ? String(StringHandle(*slot)) : String();
+  }
+  std::optional<double> optional_real() {
+    const auto slot = optional();
+    return slot ? std::optional(std::bit_cast<double>(*slot)) : std::nullopt;
   }
   std::optional<ScalarType> optional_dtype() {
     const auto slot = optional();

@@ -25,10 +25,10 @@ enum class ScalarType : uint8_t {
   float8_e5m2,
   float8_e5m2fnuz,
   float64,
+  int32,
   // No op takes the rest; they are here to be named in refusals.
   int8,
   int16,
-  int32,
   int64,
   uint16,
   uint32,

@@ -119,6 +119,10 @@ FloatView<const void> view_bias(const Tensor& bias, Call& call) {
   return {usable.data(), element_type(usable.dtype()), slice_stride, 0, column_stride(usable)};
 }
 
+const int32_t* view_offsets(const Tensor& offsets, Call& call) {
+  return reinterpret_cast<const int32_t*>(dense_rows(offsets, {}, sizeof(int32_t), call).data);
+}
+
 std::optional<FloatView<void>> view_output(const Tensor& out, Rows rows) {
   const auto strides = row_strides(out, rows);
   if (!strides) return std::nullopt;

@@ -17,6 +17,7 @@ Operand view_operand(const Tensor& tensor, Rows rows, Call& call,
 ScaleView<const uint8_t> view_scales(const Scales& scales, int64_t blocks, Call& call);
 GlobalScale view_global_scale(const Tensor& tensor, Rows rows, Call& call);
 FloatView<const void> view_bias(const Tensor& bias, Call& call);
+const int32_t* view_offsets(const Tensor& offsets, Call& call);
 
 // Nothing, if the rows of `out` are not evenly spaced.
 std::optional<FloatView<void>> view_output(const Tensor& out, Rows rows);

@@ -15,7 +15,8 @@ struct Span {
   int k_count;
 };
 
-// A rectangle of the result, which one thread computes over all of k.
+// A rectangle of sums, which one thread computes over all of k. Its columns count rows of w as
+// `Product::stored_row` takes them, so a gate and its up are in one tile.
 struct Tile {
   int64_t slice, m_begin, n_begin;
   int m_count, n_count;

@@ -1,10 +1,12 @@
-// Splits a product into tiles. Each slice of x is cut into bands of rows; a pass expands some
-// bands to float32, then the threads share the tiles of those bands. No sum is split between
-// threads and the route depends on m alone, so any thread count gives the same bits.
+// Splits a product into tiles. A pass expands some bands of x to float32, then the threads share
+// the tiles of those bands. No sum is split between threads and the route depends on a band's
+// height alone, so any thread count gives the same bits.
 #include <algorithm>
+#include <vector>
 
 #include "cpu/backend.h"
-#include "cpu/kernels.h"
+#include "cpu/bands.h"
+#include "cpu/kernels/floats.h"
 #include "cpu/parallel.h"
 
 namespace fp4::cpu {
@@ -17,74 +19,102 @@ constexpr double kMinProductsPerThread = 1 << 17;
 // Enough that threads which finish early find more to do.
 constexpr int kTilesPerThread = 8;
 
-struct Plan {
-  int threads;
-  int band_rows, tile_columns;
-  int64_t bands_per_slice, bands, bands_per_pass, tiles_per_band;
-  int64_t band_floats;
+// Collects bands until their rows fill the scratch memory, and then multiplies them.
+class Pass {
+ public:
+  Pass(const Product& product, const Context& context)
+      : product_(product),
+        context_(context),
+        kernels_(select_kernels(product.format)),
+        row_floats_(round_up(std::max<int64_t>(product.k, 1), kSpanElements)) {
+    const int64_t all_rows = product.grouped ? product.m : product.slices * product.m;
+    max_rows_ = std::clamp<int64_t>(kPassBytes / sizeof(float) / row_floats_,
+                                    std::min<int64_t>(product.m, kBlockedTileRows), all_rows);
+    x_ = static_cast<float*>(context.scratch.allocate(max_rows_ * row_floats_ * sizeof(float)));
+  }
+
+  void add(const Band& band) {
+    if (rows_ + band.m_count > max_rows_) flush();
+    bands_.push_back({band, rows_});
+    rows_ += band.m_count;
+  }
+
+  void flush() {
+    if (bands_.empty()) return;
+    expand_x();
+    multiply_tiles();
+    bands_.clear();
+    rows_ = 0;
+  }
+
+ private:
+  struct HeldBand : Band {
+    int64_t first_row;  // of the pass
+  };
+
+  // The direct route's order of summation depends on the band's height; the blocked one's does not.
+  const Route& route(const Band& band) const {
+    const bool direct = band.m_count <= kDirectTileRows && !product_.batch_invariant;
+    return direct ? kernels_.direct : kernels_.blocked;
+  }
+
+  float* x_of(const HeldBand& band) const { return x_ + band.first_row * row_floats_; }
+
+  void expand_x() const {
+    for_each_span(context_, 1, rows_, product_.k, [&](const Span& span) {
+      const HeldBand& band =
+          std::ranges::upper_bound(bands_, span.row, {}, &HeldBand::first_row)[-1];
+      const int64_t row = span.row - band.first_row;
+      route(band).expand_x(product_, {band.slice, band.m_begin + row, span.k_begin, span.k_count},
+                           x_of(band) + span.k_begin * band.m_count + row * kSpanElements);
+    });
+  }
+
+  void multiply_tiles() const {
+    const int64_t n = product_.n;
+    const double products = double(rows_ * n) * double(product_.k + 1);
+    const int threads =
+        int(std::clamp<double>(products / kMinProductsPerThread, 1, std::max(context_.threads, 1)));
+    // Sized for the tallest band, so that a crowded group does not leave one thread working alone.
+    const int64_t tallest = std::ranges::max(bands_, {}, &Band::m_count).m_count;
+    const int64_t wanted_tiles = ceil_div(threads * kTilesPerThread * tallest, rows_);
+    const int64_t columns =
+        std::min<int64_t>(round_up(ceil_div(n, wanted_tiles), kTileColumnMultiple), kTileColumns);
+    const int64_t tiles_per_band = ceil_div(n, columns);
+
+    for_each_task(context_, threads, bands_.size() * tiles_per_band, [&](int64_t task) {
+      const HeldBand& band = bands_[task / tiles_per_band];
+      const int64_t n_begin = task % tiles_per_band * columns;
+      const int n_count = int(std::min(columns, n - n_begin));
+      route(band).multiply(product_,
+                           {band.slice, band.m_begin, n_begin, band.m_count, n_count, x_of(band)});
+    });
+  }
+
+  const Product& product_;
+  const Context& context_;
+  const Kernels& kernels_;
+  const int64_t row_floats_;
+  int64_t max_rows_, rows_ = 0;
+  float* x_;
+  std::vector<HeldBand> bands_;
 };
 
-Plan make_plan(const Product& product, int available_threads) {
-  Plan plan;
-  const double products = double(product.slices * product.m * product.n) * double(product.k + 1);
-  plan.threads = int(std::clamp<double>(products / kMinProductsPerThread, 1, available_threads));
-
-  // Bands of equal height: a last one of few rows would decode the whole weight for little use.
-  plan.band_rows = int(ceil_div(product.m, ceil_div(product.m, kBlockedTileRows)));
-  plan.bands_per_slice = ceil_div(product.m, plan.band_rows);
-  plan.bands = product.slices * plan.bands_per_slice;
-  plan.band_floats = plan.band_rows * round_up(std::max<int64_t>(product.k, 1), kSpanElements);
-  plan.bands_per_pass =
-      std::clamp<int64_t>(kPassBytes / sizeof(float) / plan.band_floats, 1, plan.bands);
-
-  const int64_t wanted_tiles = ceil_div(plan.threads * kTilesPerThread, plan.bands_per_pass);
-  plan.tile_columns = int(std::min<int64_t>(
-      round_up(ceil_div(product.n, wanted_tiles), kTileColumnMultiple), kTileColumns));
-  plan.tiles_per_band = ceil_div(product.n, plan.tile_columns);
-  return plan;
-}
-
-struct Band {
-  int64_t slice, m_begin;
-  int m_count;
-};
-
-Band locate_band(const Product& product, const Plan& plan, int64_t index) {
-  const int64_t m_begin = index % plan.bands_per_slice * plan.band_rows;
-  return {index / plan.bands_per_slice, m_begin,
-          int(std::min<int64_t>(plan.band_rows, product.m - m_begin))};
+// Only a grouped product has such rows, and its `out` is contiguous.
+void zero_rows_from(int64_t first, const Product& product) {
+  const int64_t columns = product.gate ? product.n / 2 : product.n;
+  const int64_t row_bytes = columns * bytes_per_element(product.out.dtype);
+  memset(static_cast<uint8_t*>(product.out.data) + first * row_bytes, 0,
+         (product.m - first) * row_bytes);
 }
 
 }  // namespace
 
 void multiply(const Product& product, const Context& context) {
-  const Kernels& kernels = select_kernels(product.format);
-  const Plan plan = make_plan(product, std::max(context.threads, 1));
-  const Route& route = product.m <= kDirectTileRows ? kernels.direct : kernels.blocked;
-  float* const x = static_cast<float*>(
-      context.scratch.allocate(plan.bands_per_pass * plan.band_floats * sizeof(float)));
-
-  for (int64_t first_band = 0; first_band < plan.bands; first_band += plan.bands_per_pass) {
-    const int64_t bands = std::min(plan.bands_per_pass, plan.bands - first_band);
-
-    // Here a span's slice counts the bands of this pass, and its row counts from the band's top.
-    for_each_span(context, bands, plan.band_rows, product.k, [&](const Span& span) {
-      const Band band = locate_band(product, plan, first_band + span.slice);
-      if (span.row >= band.m_count) return;
-      route.expand_x(product, {band.slice, band.m_begin + span.row, span.k_begin, span.k_count},
-                     x + span.slice * plan.band_floats + span.k_begin * band.m_count +
-                         span.row * kSpanElements);
-    });
-
-    for_each_task(context, plan.threads, bands * plan.tiles_per_band, [&](int64_t task) {
-      const int64_t band_in_pass = task / plan.tiles_per_band;
-      const Band band = locate_band(product, plan, first_band + band_in_pass);
-      const int64_t n_begin = task % plan.tiles_per_band * plan.tile_columns;
-      const int n_count = int(std::min<int64_t>(plan.tile_columns, product.n - n_begin));
-      route.multiply(product, {band.slice, band.m_begin, n_begin, band.m_count, n_count,
-                               x + band_in_pass * plan.band_floats});
-    });
-  }
+  Pass pass(product, context);
+  const int64_t end = for_each_band(product, [&](const Band& band) { pass.add(band); });
+  pass.flush();
+  if (end < product.m) zero_rows_from(end, product);
 }
 
 }  // namespace fp4::cpu

@@ -24,7 +24,7 @@ class BlockedProduct {
       const float* const x = tile.x + k * tile.m_count;
       const int k_count = at_most(kSpanElements, product.k - k);
       for (int n = 0; n < tile.n_count; n += kPanelColumns) {
-        gather_panel(product.w, {tile.slice, tile.n_begin + n, k, k_count},
+        gather_panel(product, {tile.slice, tile.n_begin + n, k, k_count},
                      at_most(kPanelColumns, tile.n_count - n), packed);
         decode_panel(packed, k_count, panel);
         for (int m = 0, rows; m < tile.m_count; m += rows) {
@@ -59,23 +59,28 @@ class BlockedProduct {
   };
 
   // Gathers the span in each of `rows` rows, of which `first` names the first.
-  FP4_NO_INLINE static void gather_panel(const Operand w, const Span first, int rows,
+  FP4_NO_INLINE static void gather_panel(const Product& product, const Span first, int rows,
                                          PackedPanel& packed) {
+    const Operand w = product.w;
     if (rows < kPanelColumns || first.k_count % kChunkElements != 0)
       memset(&packed, 0, sizeof(packed));
+    const int64_t top = product.stored_row(first.row);
     const uint8_t* codes =
-        w.row(first.slice, first.row) + code_column_offset(w.layout, first.k_begin / 2);
-    const uint8_t* scales = w.scales.row(first.slice, first.row) +
+        w.row(first.slice, top) + code_column_offset(w.layout, first.k_begin / 2);
+    const uint8_t* scales = w.scales.row(first.slice, top) +
                             scale_column_offset(w.scales.layout, first.k_begin / kBlock);
     // In every layout the rows of an aligned group of 16 are evenly spaced.
     const int64_t code_stride = code_row_offset(w.layout, 1, w.row_stride);
     const int64_t scale_stride = scale_row_offset(w.scales.layout, 1, w.scales.row_stride);
+    int64_t scale_offsets[kPanelColumns];
 
     for (int row = 0; row < rows; ++row) {
-      const uint8_t* const row_codes = codes + row * code_stride;
+      const int64_t distance = product.stored_row(first.row + row) - top;
+      const uint8_t* const row_codes = codes + distance * code_stride;
+      scale_offsets[row] = distance * scale_stride;
       // The row's next span is due once the tile's other panels have had their turn.
       prefetch(uintptr_t(row_codes) + sizeof(CodeRow), sizeof(CodeRow));
-      prefetch(uintptr_t(scales + row * scale_stride) + kSpanElements / kBlock,
+      prefetch(uintptr_t(scales + scale_offsets[row]) + kSpanElements / kBlock,
                kSpanElements / kBlock);
       if (w.layout == CodeLayout::row && first.k_count == kSpanElements) {
         memcpy(packed.codes[row], row_codes, sizeof(CodeRow));
@@ -86,7 +91,7 @@ class BlockedProduct {
     for (int block = 0; block < first.k_count / kBlock; ++block) {
       const uint8_t* const column = scales + scale_column_offset(w.scales.layout, block);
       for (int row = 0; row < rows; ++row, keep_scalar())
-        packed.scales[block][row] = kTables.weight_scales[int(kFormat)][column[row * scale_stride]];
+        packed.scales[block][row] = kTables.weight_scales[int(kFormat)][column[scale_offsets[row]]];
     }
   }
 

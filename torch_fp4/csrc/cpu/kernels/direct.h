@@ -42,7 +42,7 @@ class DirectProduct {
         constexpr int kRows = decltype(count)::value;
         constexpr int kSweepElements = kSweepSpans / kRows * kSpanElements;
         for (int64_t k = 0; k < product.k; k += kSweepElements)
-          sweep<kRows>(product.w, tile, m, k, at_most(kSweepElements, product.k - k), sums);
+          sweep<kRows>(product, tile, m, k, at_most(kSweepElements, product.k - k), sums);
       });
     }
     write_tile<Isa>(product, tile, sums);
@@ -60,8 +60,9 @@ class DirectProduct {
   static constexpr int kRegisterRows = 6;
 
   template <int kRows>
-  FP4_NO_INLINE static void sweep(const Operand& w, const Tile& tile, int m_begin, int64_t k_begin,
-                                  int k_count, Sums& sums) {
+  FP4_NO_INLINE static void sweep(const Product& product, const Tile& tile, int m_begin,
+                                  int64_t k_begin, int k_count, Sums& sums) {
+    const Operand& w = product.w;
     const int64_t code_offset = code_column_offset(w.layout, k_begin / 2);
     const int64_t scale_offset = scale_column_offset(w.scales.layout, k_begin / kBlock);
 
@@ -74,8 +75,9 @@ class DirectProduct {
     memset(gathered_scales + k_count / kBlock, 0, kStepElements / kBlock);
 
     for (int n = 0; n < tile.n_count; ++n) {
-      const uint8_t* codes = w.row(tile.slice, tile.n_begin + n) + code_offset;
-      const uint8_t* scales = w.scales.row(tile.slice, tile.n_begin + n) + scale_offset;
+      const int64_t row = product.stored_row(tile.n_begin + n);
+      const uint8_t* codes = w.row(tile.slice, row) + code_offset;
+      const uint8_t* scales = w.scales.row(tile.slice, row) + scale_offset;
       // A sweep is too short a run of addresses for the hardware's prefetcher.
       const uintptr_t later_codes = uintptr_t(codes) + kPrefetchRows * w.row_stride;
       const uintptr_t later_scales = uintptr_t(scales) + kPrefetchRows * w.scales.row_stride;

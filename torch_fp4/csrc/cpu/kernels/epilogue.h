@@ -1,4 +1,4 @@
-// Finishes a tile: global scales and bias in float32, then the only rounding.
+// Finishes a tile: global scales, bias and the gate in float32, then the only rounding.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -6,16 +6,9 @@
 
 namespace fp4::cpu {
 
-// Copies `count` elements of `dtype`, with strides in elements.
-FP4_INLINE void copy_strided(Dtype dtype, int count, const uint8_t* source, int64_t source_stride,
-                             uint8_t* target, int64_t target_stride) {
-  for (int i = 0; i < count; ++i, keep_scalar()) {
-    if (dtype == Dtype::float32) {
-      memcpy(target + 4 * i * target_stride, source + 4 * i * source_stride, 4);
-    } else {
-      memcpy(target + 2 * i * target_stride, source + 2 * i * source_stride, 2);
-    }
-  }
+FP4_INLINE void copy_element(Dtype dtype, const uint8_t* source, uint8_t* target) {
+  dtype == Dtype::float32 ? memcpy(target, source, 4) : memcpy(target, source, 2);
+  keep_scalar();
 }
 
 // `sums` has a row for each row of the tile, with every column initialised.
@@ -27,27 +20,36 @@ FP4_NO_INLINE void write_tile(const Product& product, const Tile& tile,
   alignas(64) uint8_t dense[sizeof(results)];  // strided elements pass through here
 
   for (int n = 0; n < tile.n_count; ++n, keep_scalar())
-    w_scales[n] = product.w.global_scale.at(tile.slice, tile.n_begin + n);
+    w_scales[n] = product.w.global_scale.at(tile.slice, product.stored_row(tile.n_begin + n));
   for (float& value : bias) value = -0.0f;  // adding it changes nothing, not even a zero's sign
   if (const auto& view = product.bias; view.data) {
-    const int64_t offset = view.index(tile.slice, 0, tile.n_begin) * bytes_per_element(view.dtype);
-    copy_strided(view.dtype, tile.n_count, static_cast<const uint8_t*>(view.data) + offset,
-                 view.column_stride, dense, 1);
+    const int bytes = bytes_per_element(view.dtype);
+    for (int n = 0; n < tile.n_count; ++n) {
+      const int64_t index = view.index(tile.slice, 0, product.stored_row(tile.n_begin + n));
+      copy_element(view.dtype, static_cast<const uint8_t*>(view.data) + index * bytes,
+                   dense + n * bytes);
+    }
     widen<Isa>(view.dtype, dense, tile.n_count, bias);
   }
 
+  const int64_t first = product.gate ? tile.n_begin / 2 : tile.n_begin;
+  const int count = product.gate ? tile.n_count / 2 : tile.n_count;
   const FloatView<void>& out = product.out;
+  const int bytes = bytes_per_element(out.dtype);
   for (int m = 0; m < tile.m_count; ++m) {
     const float x_scale = product.x.global_scale.at(tile.slice, tile.m_begin + m);
     for (int n = 0; n < tile.n_count; n += Isa::kLanes)
       store(results + n, load<Floats>(sums[m] + n) * load<Floats>(w_scales + n) * x_scale +
                              load<Floats>(bias + n));
+    if (product.gate) {
+      for (int n = 0; n < count; ++n) results[n] = product.gate(results[2 * n], results[2 * n + 1]);
+    }
     uint8_t* const target =
-        static_cast<uint8_t*>(out.data) +
-        out.index(tile.slice, tile.m_begin + m, tile.n_begin) * bytes_per_element(out.dtype);
-    narrow<Isa>(results, tile.n_count, out.dtype, out.column_stride == 1 ? target : dense);
-    if (out.column_stride != 1)
-      copy_strided(out.dtype, tile.n_count, dense, 1, target, out.column_stride);
+        static_cast<uint8_t*>(out.data) + out.index(tile.slice, tile.m_begin + m, first) * bytes;
+    narrow<Isa>(results, count, out.dtype, out.column_stride == 1 ? target : dense);
+    if (out.column_stride == 1) continue;
+    for (int n = 0; n < count; ++n)
+      copy_element(out.dtype, dense + n * bytes, target + n * out.column_stride * bytes);
   }
 }
 
