@@ -1,33 +1,14 @@
 """The gradients of the products, against float64."""
 
-import math
-
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
+from gradient_checks import assert_rounded_once, differentiable, peak_bytes
 from torch.utils.checkpoint import checkpoint
 from vocabulary import SCALE_DTYPE, WEIGHT_ONLY_KINDS, assert_all, each_format, each_of, unit
 
 from torch_fp4 import _input_gradient
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
-
-
-def differentiable(case, device):
-    operands = case.build(device)
-    for leaf in (operands.x, operands.bias):
-        if leaf is not None:
-            leaf.requires_grad_()
-    return operands
-
-
-def assert_rounded_once(actual, expected, magnitude, terms):
-    """Within the error of a float32 sum, and of one rounding to the dtype of `actual`."""
-    dtype = torch.finfo(actual.dtype)
-    summation = (math.sqrt(terms) + 16) * 2**-23 * magnitude
-    rounding = dtype.eps / 2 * (expected.abs() + summation).clamp(min=dtype.smallest_normal)
-    assert actual.shape == expected.shape
-    assert ((actual.double() - expected).abs() <= summation + rounding).all()
 
 
 def assert_gradients(operands, grad):
@@ -178,20 +159,6 @@ def test_a_weight_changed_before_backward_is_noticed():
     operands.w.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
-
-
-def peak_bytes(call, device):
-    if device == "cuda":
-        call()  # cuBLAS allocates its workspace once
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        call()
-    events = recording.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return int(torch.tensor([size for _, size in changes]).cumsum(0).max())
 
 
 def on_gpu(case):

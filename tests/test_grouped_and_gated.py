@@ -7,6 +7,8 @@ import pytest
 import torch
 from vocabulary import (
     FLOAT_DTYPES,
+    GROUPED_AND_GATED,
+    GROUPS,
     WEIGHT_ONLY_KINDS,
     assert_all,
     assert_equal,
@@ -21,16 +23,11 @@ from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
 
 EPILOGUE = {"w_global_scale": "row", "bias": "row"}
-GROUPS = (3, 0, 17, 1, 40)
 INT32 = torch.iinfo(torch.int32)
 
 each_gate = pytest.mark.parametrize("gate", GATES)
 each_grouped_op = pytest.mark.parametrize("gate", [None, "halves", "gpt-oss"])
-each_op = pytest.mark.parametrize(
-    "op",
-    [{"group_sizes": GROUPS}, {"gate": "halves"}, {"group_sizes": GROUPS, "gate": "gpt-oss"}],
-    ids=["grouped_gemm", "swiglu", "grouped_swiglu"],
-)
+each_op = pytest.mark.parametrize("op", GROUPED_AND_GATED.values(), ids=GROUPED_AND_GATED)
 
 
 def grouped(format, sizes, n=72, k=320, spare_rows=0, **options):

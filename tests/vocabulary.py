@@ -20,6 +20,13 @@ NARROW_KINDS = {
     "fp8": {"x": "fp8"},
 }
 KINDS = WEIGHT_ONLY_KINDS | NARROW_KINDS
+# The other product ops, as arguments of a `Case` of at least 61 rows.
+GROUPS = (3, 0, 17, 1, 40)
+GROUPED_AND_GATED = {
+    "grouped_gemm": {"group_sizes": GROUPS},
+    "swiglu": {"gate": "halves"},
+    "grouped_swiglu": {"group_sizes": GROUPS, "gate": "gpt-oss"},
+}
 # Back ends choose their route mostly by M.
 ROUTE_MS = (1, 7, 40, 300)
 

@@ -14,10 +14,12 @@ from torch.autograd import forward_ad
 
 from torch_fp4 import _input_gradient  # noqa: F401
 from torch_fp4._formats import FLOAT_DTYPES
+from torch_fp4._gate_gradient import gate_gradient
 from torch_fp4.ops import library
 
 _WEIGHT_TENSORS = ("w", "w_scale", "w_global_scale")
 _WEIGHT_OPTIONS = ("format", "w_layout", "w_scale_layout")
+_GATE_OPTIONS = ("interleaved", "alpha", "limit", "up_shift")
 
 # torch.compile traces the backward pass while it compiles the forward one. An op that raises only
 # when given data lets that succeed, and leaves the error to whoever does call backward().
@@ -97,23 +99,71 @@ class _ProductDerivative(_NoDerivative):
         ctx: Any, op: OpOverload, keys: DispatchKeySet, options: dict[str, Any], *inputs: Any
     ) -> Any:
         result = _NoDerivative.forward(ctx, op, keys, options, *inputs)
-        given = dict(zip(ctx.names, inputs, strict=True))
-        ctx.gives_x = "x" in ctx.wanted and given["x"].dtype in FLOAT_DTYPES
-        if ctx.gives_x:
-            ctx.options = {name: options[name] for name in _WEIGHT_OPTIONS if name in options}
-            ctx.save_for_backward(*map(given.get, _WEIGHT_TENSORS))
+        ctx.gives_x = "x" in ctx.wanted and inputs[0].dtype in FLOAT_DTYPES
+        _save(ctx, options, inputs, ("offsets", *(_WEIGHT_TENSORS if ctx.gives_x else ())))
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad, known = grads[0], {}
-        if ctx.gives_x:
-            known["x"] = torch.ops.fp4._input_gradient.default(
-                grad, *ctx.saved_tensors, dtype=ctx.wanted["x"][1], **ctx.options
+        return _gradients_of_sums(ctx, grads[0], _saved(ctx))
+
+
+class _GatedDerivative(_NoDerivative):
+    """Saves its inputs and computes the gates and ups again, so they never outlive a pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, op: OpOverload, keys: DispatchKeySet, options: dict[str, Any], *inputs: Any
+    ) -> Any:
+        result = _NoDerivative.forward(ctx, op, keys, options, *inputs)
+        ctx.gives_x = "x" in ctx.wanted
+        _save(ctx, options, inputs, ctx.names)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad, saved = grads[0], _saved(ctx)
+        product = torch.ops.fp4.grouped_gemm if "offsets" in saved else torch.ops.fp4.gemm
+        # What separate ops would pass on. On a GPU a wider type would triple the product after it.
+        dtype = torch.promote_types(grad.dtype, saved["x"].dtype)
+        with torch._C._DisableAutocast():
+            sums = product.default(
+                **saved, **_chosen(ctx, _WEIGHT_OPTIONS), out_dtype=torch.float32
             )
-        if "bias" in ctx.wanted:
-            known["bias"] = _bias_gradient(grad, *ctx.wanted["bias"])
-        return _in_order(ctx, grad, known)
+            grad = gate_gradient(grad, sums, dtype, **_chosen(ctx, _GATE_OPTIONS))
+        del sums
+        return _gradients_of_sums(ctx, grad, saved)
+
+
+def _save(ctx: Any, options: dict[str, Any], inputs: Sequence[Any], names: Sequence[str]) -> None:
+    kept = {name: input for name, input in zip(ctx.names, inputs, strict=True) if name in names}
+    ctx.options, ctx.saved_names = options, list(kept)
+    ctx.save_for_backward(*kept.values())
+
+
+def _saved(ctx: Any) -> dict[str, Any]:
+    """Call it once in a pass: activation checkpointing unpacks a tensor only once."""
+    return dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+
+
+def _chosen(ctx: Any, names: Sequence[str]) -> dict[str, Any]:
+    return {name: ctx.options[name] for name in names if name in ctx.options}
+
+
+def _gradients_of_sums(ctx: Any, grad: Tensor, saved: dict[str, Any]) -> tuple[Tensor | None, ...]:
+    """All the gradients, from that of `x @ w.T + bias`."""
+    fp4, offsets, known = torch.ops.fp4, saved.get("offsets"), {}
+    if ctx.gives_x:
+        weight = [saved.get(name) for name in _WEIGHT_TENSORS]
+        options = _chosen(ctx, _WEIGHT_OPTIONS) | {"dtype": ctx.wanted["x"][1]}
+        if offsets is None:
+            known["x"] = fp4._input_gradient.default(grad, *weight, **options)
+        else:
+            known["x"] = fp4._grouped_input_gradient.default(grad, *weight, offsets, **options)
+    if "bias" in ctx.wanted:
+        rows = grad if offsets is None else fp4._sum_groups.default(grad, offsets)
+        known["bias"] = _bias_gradient(rows, *ctx.wanted["bias"])
+    return _in_order(ctx, grad, known)
 
 
 def _bias_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -159,12 +209,14 @@ def _register_out(op: OpOverload) -> None:
     library.impl(op, kernel, "ADInplaceOrView", with_keyset=True)
 
 
-for _product in (torch.ops.fp4.gemm, torch.ops.fp4.gemv):
+_fp4 = torch.ops.fp4
+for _product in (_fp4.gemm, _fp4.gemv, _fp4.grouped_gemm):
     _register_functional(_product.default, _ProductDerivative)
-    _register_out(_product.out)
-for _product in (torch.ops.fp4.grouped_gemm, torch.ops.fp4.swiglu, torch.ops.fp4.grouped_swiglu):
-    _register_functional(_product.default, _NoDerivative)
-_register_functional(torch.ops.fp4.dequantize.default, _NoDerivative)
-_register_functional(torch.ops.fp4._input_gradient.default, _NoDerivative)
+for _product in (_fp4.swiglu, _fp4.grouped_swiglu):
+    _register_functional(_product.default, _GatedDerivative)
+for _op in (_fp4.dequantize, _fp4._input_gradient, _fp4._grouped_input_gradient, _fp4._sum_groups):
+    _register_functional(_op.default, _NoDerivative)
+_register_out(_fp4.gemm.out)
+_register_out(_fp4.gemv.out)
 # Its results are integers, which carry no gradient.
 library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")

@@ -84,7 +84,7 @@ class Gate:
 
     def error_bound(self, sums: Tensor, errors: Tensor) -> Tensor:
         """How far a float32 gate may lie from `apply(sums)`, if its sums are off by `errors`."""
-        (gate, up), (gate_error, up_error) = self._operands(sums), self._split(errors)
+        (gate, up), (gate_error, up_error) = self._operands(sums), self.split(errors)
         exponent = self.alpha * gate
         sigmoid = torch.sigmoid(exponent)
         # The second derivative of g * sigmoid(alpha * g) is at most |alpha| / 2.
@@ -95,14 +95,14 @@ class Gate:
         activation_error = slope * gate_error + arithmetic
         return (up.abs() + up_error) * activation_error + (gate * sigmoid).abs() * up_error
 
-    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         if self.interleaved:
             return rows[..., 0::2], rows[..., 1::2]
         half = rows.shape[-1] // 2
         return rows[..., :half], rows[..., half:]
 
     def _operands(self, sums: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = self._split(sums)
+        gate, up = self.split(sums)
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return gate, up + self.up_shift
