@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from mutations import capped
 from safetensors.torch import load_file
 from tiny_models import edit_json, edit_tensors, llama
 
@@ -63,6 +64,7 @@ def test_shard_outside_the_folder(folder, name):
     [
         ("absent.safetensors", FileNotFoundError, "has no absent.safetensors"),
         ("shard.safetensors", ValueError, "shard.safetensors has no extra"),
+        (f"{'a' * 300}.safetensors", FileNotFoundError, "has no aaa"),
         ("weights.bin", ValueError, "'weights.bin', not a safetensors file"),
         (7, ValueError, "must have a weight_map from tensors to file names"),
     ],
@@ -155,6 +157,9 @@ def test_a_weight_that_cannot_stay_packed(folder, layer, words):
         ({"vocab_size": 10**12}, "implies [1000000000000, 64]"),
         ({"num_hidden_layers": 1}, "has no place in the LlamaForCausalLM"),
         ({"num_hidden_layers": 10**9}, "over the limit of 4096"),
+        ({"vision_config": {"depth": 4097}}, "has depth = 4097, over the limit of 4096"),
+        ({"num_local_experts": 2**16 + 1}, "over the limit of 65536"),
+        ({"num_labels": 10**9}, "over the limit of 1048576"),
         ({"hidden_size": "wide"}, "is not a valid config"),
         ({"hidden_act": "SILU"}, "KeyError('SILU')"),
         ({"model_type": "unheard-of"}, "has model_type 'unheard-of'"),
@@ -217,10 +222,34 @@ def test_broken_json(folder, name, content, words):
     assert_refused(folder, str(folder / name), words)
 
 
-def test_huge_json(folder):
-    with (folder / "config.json").open("wb") as file:
-        file.truncate(2**28)
-    assert_refused(folder, "config.json", "over the limit")
+@pytest.mark.parametrize(("name", "limit"), [("config.json", 2**25), (INDEX, 2**27)])
+def test_huge_json(folder, name, limit):
+    shard(folder, "shard.safetensors")
+    with (folder / name).open("wb") as file:
+        file.truncate(limit + 1)
+    assert_refused(folder, name, f"over the limit of {limit}")
+
+
+@pytest.mark.parametrize("levels", [32, 33, 500, 10**6])
+def test_deep_json(folder, levels):
+    path, inner = folder / "config.json", levels - 1
+    path.write_text(f'{{"notes": {"[" * inner}{"]" * inner}, {path.read_text()[1:]}')
+    if levels <= 32:
+        assert str(from_pretrained(folder).config.notes).count("[") == inner
+    else:
+        assert_refused(folder, "config.json is nested over the limit of 32 levels")
+
+
+def test_too_many_shards(folder):
+    shard(folder, "shard.safetensors", **{str(i): f"{i}.safetensors" for i in range(4096)})
+    assert_refused(folder, INDEX, "names 4097 files, over the limit of 4096")
+
+
+def test_a_skip_list_is_never_evaluated(folder):
+    endless = {"ignore": ["re:((.*)*)*!", "re:("]}
+    edit_json(folder / "config.json", lambda config: config["quantization_config"].update(endless))
+    with capped():
+        assert from_pretrained(folder).get_submodule(NV).format == "nvfp4"
 
 
 def test_wrong_arguments(folder):

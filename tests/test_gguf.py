@@ -1,8 +1,11 @@
 """`load_gguf`, against the gguf package's own decoder."""
 
+import struct
+
 import pytest
 import torch
 from conftest import GOLDEN
+from mutations import capped
 from vocabulary import assert_equal, each_format
 
 from torch_fp4 import load_gguf
@@ -19,8 +22,11 @@ def records(format, *rows):
     return raw.flatten(-2)
 
 
-def write(path, format, **tensors):
-    writer = gguf.GGUFWriter(path, "llama")
+def write(path, format, endianess=gguf.GGUFEndian.LITTLE, **tensors):
+    writer = gguf.GGUFWriter(path, "llama", endianess=endianess)
+    writer.add_custom_alignment(32)
+    writer.add_token_list(["a", "bc"])
+    writer.add_token_scores([0.5, 1.5])
     for name, tensor in tensors.items():
         type = gguf.GGMLQuantizationType[format.upper()] if tensor.dtype == torch.uint8 else None
         writer.add_tensor(f"blk.0.up.{name}", tensor.numpy(), raw_dtype=type)
@@ -48,9 +54,10 @@ def test_golden_file(load_golden):
 
 
 @each_format
-def test_values(format, tmp_path):
+@pytest.mark.parametrize("order", gguf.GGUFEndian)
+def test_values(format, order, tmp_path):
     raw = records(format, 5)
-    loaded = load_gguf(write(tmp_path / "a.gguf", format, weight=raw, bias=torch.ones(5)))
+    loaded = load_gguf(write(tmp_path / "a.gguf", format, order, weight=raw, bias=torch.ones(5)))
     assert list(loaded) == ["blk.0.up.weight"]
     assert_equal(loaded["blk.0.up.weight"].dequantize(), decoded(raw, format))
 
@@ -81,3 +88,38 @@ def test_cut_off_file(kept, tmp_path):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"a\.gguf is cut off"):
         load_gguf(path)
+
+
+def header(tensors, keys, rest=b""):
+    return b"GGUF" + struct.pack("<IQQ", 3, tensors, keys) + rest
+
+
+def array_of(type, count):
+    fields = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType[type], count
+    return header(0, 1, struct.pack("<QcIIQ", 1, b"a", *fields))
+
+
+def tensor_at_zero(name, rows):
+    return struct.pack("<QcIQQIQ", 1, name, 2, 32, rows, gguf.GGMLQuantizationType.MXFP4, 0)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (header(2**16 + 1, 0), "has 65537 tensors, over the limit of 65536"),
+        (header(0, 2**16 + 1), "has 65537 keys, over the limit of 65536"),
+        (header(0, 1, struct.pack("<Q", 2**27)), "has a header over the limit"),
+        (array_of("UINT8", 2**27), "has a header over the limit"),
+        (array_of("STRING", 2**24), "has a header over the limit"),
+        (array_of("FLOAT32", 2**60), "is cut off"),
+        (array_of("ARRAY", 1), "has an array of arrays"),
+        (header(2, 0, tensor_at_zero(b"a", 10**7) + tensor_at_zero(b"b", 10**7)), "overlap"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_limits(start, message, tmp_path):
+    with (tmp_path / "a.gguf").open("wb") as file:
+        file.write(start)
+        file.truncate(2**28)
+    with pytest.raises(ValueError, match=rf"a\.gguf .*{message}"), capped():
+        load_gguf(file.name)

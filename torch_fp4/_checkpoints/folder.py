@@ -39,8 +39,11 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-# The index of a model with a trillion parameters is about a quarter of this.
+# With a trillion parameters, the index and a config that lists every layer are a quarter of these.
 _MAX_JSON_BYTES = 128 * 2**20
+_MAX_CONFIG_BYTES = 32 * 2**20
+# Well below Python's limit on recursion, which transformers meets as it copies a config.
+_MAX_JSON_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -80,19 +83,26 @@ class Folder:
         self.fetch(map(glob.escape, names))
 
     def has(self, name: str) -> bool:
-        return (self.path / name).is_file()
+        return os.path.isfile(self.path / name)  # Path.is_file raises for a name that is too long
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.path / name
         if not path.is_file():
             raise FileNotFoundError(f"{self.name} has no {name}")
-        if (size := path.stat().st_size) > _MAX_JSON_BYTES:
-            raise ValueError(f"{path} has {size} bytes, over the limit of {_MAX_JSON_BYTES}")
+        is_config = name in (CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG)
+        limit = _MAX_CONFIG_BYTES if is_config else _MAX_JSON_BYTES
+        if (size := path.stat().st_size) > limit:
+            raise ValueError(f"{path} has {size} bytes, over the limit of {limit}")
         try:
             # Given bytes, json takes a byte-order mark and UTF-16 as they come.
             content = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
+            is_too_deep = _is_too_deep(content)
+        except RecursionError:
+            is_too_deep = True
+        except ValueError as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if is_too_deep:
+            raise ValueError(f"{path} is nested over the limit of {_MAX_JSON_DEPTH} levels")
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
         return content
@@ -111,6 +121,13 @@ class Folder:
             (destination / name).parent.mkdir(exist_ok=True)
             (destination / name).write_bytes(content.removeprefix(codecs.BOM_UTF8))
         return len(names)
+
+
+def _is_too_deep(value: Any, level: int = 1) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return level > _MAX_JSON_DEPTH or any(_is_too_deep(child, level + 1) for child in children)
 
 
 def _is_hub_id(name: str) -> bool:

@@ -21,17 +21,12 @@ def load_gguf(path: str | os.PathLike[str]) -> dict[str, Quantized]:
     a scalar, or `[E, 1]` for a stack of experts.
     """
     try:
-        import gguf
+        from torch_fp4._checkpoints.gguf_header import read_tensors
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "reading GGUF files needs gguf: pip install 'torch_fp4[gguf]'", name="gguf"
         ) from error
-    try:
-        tensors = {each.name: each for each in gguf.GGUFReader(os.path.expanduser(path)).tensors}
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise ValueError(f"{path} is cut off, or is not a GGUF file: {error}") from None
-
-    loaded = {}
+    tensors, loaded = read_tensors(path), {}
     for name, tensor in tensors.items():
         if format := FORMATS.get(tensor.tensor_type.name.lower()):
             codes, scale = _unpack(torch.tensor(tensor.data), format)
@@ -50,7 +45,8 @@ def load_gguf(path: str | os.PathLike[str]) -> dict[str, Quantized]:
 
 def _unpack(raw: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     blocks, block_bytes = _BLOCKS_PER_RECORD[format.name], format.block_size // 2
-    records = raw.unflatten(-1, (-1, blocks * (1 + block_bytes)))
+    record_bytes = blocks * (1 + block_bytes)
+    records = raw.unflatten(-1, (raw.shape[-1] // record_bytes, record_bytes))
     packed = records[..., blocks:].unflatten(-1, (blocks, block_bytes))
     # The low nibbles are the first half of a block, and the high ones the second.
     nibbles = torch.cat([packed & 0xF, packed >> 4], dim=-1).flatten(-3)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from torch_fp4._checkpoints.folder import INDEX, SINGLE_FILE, Folder
 
+# Each is opened before any tensor is checked. The largest models have a few hundred.
+_MAX_SHARDS = 4096
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -67,7 +70,12 @@ def _read_index(folder: Folder) -> dict[str, str]:
     file_of = folder.read_json(INDEX).get("weight_map")
     if not isinstance(file_of, dict) or not all(isinstance(each, str) for each in file_of.values()):
         raise ValueError(f"{folder.path / INDEX} must have a weight_map from tensors to file names")
-    for file_name in set(file_of.values()):
+    file_names = set(file_of.values())
+    if (count := len(file_names)) > _MAX_SHARDS:
+        raise ValueError(
+            f"{folder.path / INDEX} names {count} files, over the limit of {_MAX_SHARDS}"
+        )
+    for file_name in file_names:
         # Windows' rules know both separators. Links pass, as the hub's cache is made of them.
         path = PureWindowsPath(file_name)
         if path.anchor or ".." in path.parts:

@@ -21,9 +21,13 @@ _DROPPED_KEYS = (
     "configuration_files",
     "transformers_weights",
 )
-# An empty model takes time and memory for each layer, before any tensor can contradict the config.
-_MAX_LAYERS = 4096
-_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+# Each of these things takes time and memory, before any tensor can contradict the config. Families
+# differ in how the key begins.
+_MAX_COUNTS = {
+    **dict.fromkeys(("_layers", "_n_layer", "_depth"), 4096),
+    "_experts": 2**16,
+    "_labels": 2**20,
+}
 
 
 def read_architecture(
@@ -63,16 +67,17 @@ def read_generation_config(folder: Folder) -> GenerationConfig | None:
     settings = folder.read_json(GENERATION_CONFIG)
     try:
         return GenerationConfig.from_dict(settings)
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # as above
         raise ValueError(f"{folder.path / GENERATION_CONFIG} is not valid: {error}") from error
 
 
 def _cleaned(settings: dict[str, Any], where: Path) -> dict[str, Any]:
-    for key in _LAYER_COUNTS:
-        if isinstance(count := settings.get(key), int) and count > _MAX_LAYERS:
-            raise ValueError(f"{where} has {key} = {count}, over the limit of {_MAX_LAYERS}")
+    for key, count in settings.items():
+        for ending, limit in _MAX_COUNTS.items():
+            if isinstance(count, int) and count > limit and f"_{key}".endswith(ending):
+                raise ValueError(f"{where} has {key} = {count}, over the limit of {limit}")
     return {
-        key: _cleaned(value, where) if isinstance(value, dict) else value
+        key: _cleaned(value, where) if isinstance(value, dict) and key != "label2id" else value
         for key, value in settings.items()
         if not key.lstrip("_").startswith(_DROPPED_KEYS)
     }
@@ -84,7 +89,7 @@ def _remote_class(folder: Folder, auto_map: dict[str, Any], *keys: str) -> Any:
 
 
 def _library_class(config: PreTrainedConfig, where: Path) -> type[PreTrainedModel]:
-    for name in config.architectures or ():
+    for name in config.architectures if isinstance(config.architectures, list) else ():
         found = getattr(transformers, str(name), None)
         is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
         if is_model and found.config_class is type(config):  # type: ignore[union-attr]

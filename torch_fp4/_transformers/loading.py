@@ -89,6 +89,9 @@ def load_model(
             output_loading_info=True,
         )
     except Exception as error:
+        if is_built and isinstance(error, RuntimeError):
+            # Only transformers knows the shapes of the tensors that it stacks or splits.
+            raise ValueError(f"the tensors of {folder.name} do not load: {error}") from error
         if is_built:
             raise
         # An unknown activation, for one, is a bare KeyError.
