@@ -1,5 +1,6 @@
-"""Fixtures: the device, the golden data and a fresh process. `-m cuda` selects the GPU tests."""
+"""Options and fixtures. docs/testing.md explains the options; `-m cuda` selects the GPU tests."""
 
+import math
 import os
 import subprocess
 import sys
@@ -25,6 +26,23 @@ os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 if sys.platform == "linux":
     # Process groups stay on the loopback interface.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, default=0, help="at least so many for random tests")
+    parser.addoption("--large", action="store_true", help="multiply gigabytes on the CPU too")
+
+
+def pytest_generate_tests(metafunc):
+    """A random test draws `examples(count)` inputs from `seed`. More seeds make a longer run."""
+    if marker := metafunc.definition.get_closest_marker("examples"):
+        seeds = max(1, math.ceil(metafunc.config.getoption("examples") / marker.args[0]))
+        metafunc.parametrize("seed", range(seeds))
+
+
+@pytest.fixture
+def examples(request):
+    return request.node.get_closest_marker("examples").args[0]
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,121 @@
+"""A damaged checkpoint loads or is refused by name, within a cap on time and memory."""
+
+import dataclasses
+import json
+import shutil
+from random import Random
+
+import mutations
+import pytest
+import torch
+from test_gguf import gguf, records, write
+from tiny_models import edit_tensors, gpt2, llama, qwen3_moe, transformers
+from vocabulary import FORMATS
+
+from torch_fp4 import from_pretrained, load_gguf, quantize_model, save_pretrained
+
+INDEX = "model.safetensors.index.json"
+# Keys that transformers reads, although these models' files do not have them.
+CONFIG_KEYS = (
+    *(field.name for field in dataclasses.fields(transformers.PreTrainedConfig)),
+    *("auto_map", "layer_types", "num_labels", "rope_scaling", "text_config", "torch_dtype"),
+)
+GENERATION_KEYS = tuple(vars(transformers.GenerationConfig()))
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    torch.manual_seed(0)
+    models = (llama(num_hidden_layers=1), "nvfp4"), (gpt2(), "mxfp4"), (qwen3_moe(), "nvfp4")
+    folders = []
+    for model, format in models:
+        folders.append(tmp_path_factory.mktemp("original"))
+        save_pretrained(quantize_model(model, format), folders[-1])
+        from_pretrained(folders[-1])  # so that no import counts against the cap
+    return folders
+
+
+def damage_config(random, folder):
+    if random.random() < 0.1:
+        return mutations.damage_bytes(random, folder / "config.json")
+    return mutations.damage_json(random, folder / "config.json", CONFIG_KEYS)
+
+
+def damage_generation_config(random, folder):
+    return mutations.damage_json(random, folder / "generation_config.json", GENERATION_KEYS)
+
+
+def damage_index(random, folder):
+    names = []
+    edit_tensors(folder, names.extend)
+    (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(names[:3], "shard.safetensors")}
+    (folder / INDEX).write_text(json.dumps(index))
+    return random.choice([mutations.damage_bytes, mutations.damage_json])(random, folder / INDEX)
+
+
+def damage_header(random, folder):
+    return mutations.damage_safetensors_header(random, folder / "model.safetensors")
+
+
+def damage_tensors(random, folder):
+    changes = []
+    edit_tensors(folder, lambda tensors: changes.append(mutations.damage_tensors(random, tensors)))
+    return changes[0]
+
+
+def fault_in(read, path):
+    """What is wrong with the way in which reading ends, if anything."""
+    try:
+        with mutations.capped():
+            read(path)
+    except (ValueError, FileNotFoundError) as error:
+        return None if str(path) in str(error) else f"no file is named in {error!r:.200}"
+    except (Exception, pytest.fail.Exception) as error:
+        return f"{error!r:.200}"
+    return None
+
+
+@pytest.mark.examples(15)
+@pytest.mark.parametrize(
+    "damage", [damage_config, damage_generation_config, damage_index, damage_header, damage_tensors]
+)
+def test_folder(damage, originals, tmp_path, seed, examples):
+    random, faults = Random(seed), []
+    for _ in range(examples):
+        original = random.randrange(len(originals))
+        folder = shutil.copytree(originals[original], tmp_path / "model")
+        change = damage(random, folder)
+        if fault := fault_in(from_pretrained, folder):
+            faults.append(f"model {original} with {change}: {fault}")
+        shutil.rmtree(folder)
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.examples(500)
+def test_gguf(tmp_path, seed, examples):
+    format = FORMATS[seed % 2]
+    path = write(tmp_path / "a.gguf", format, weight=records(format, 2, 3), scale=torch.ones(2))
+    assert list(load_gguf(path)) == ["blk.0.up.weight"]
+    original, header_bytes = path.read_bytes(), gguf.GGUFReader(path).data_offset
+    random, faults = Random(seed), []
+    for _ in range(examples):
+        path.write_bytes(original)
+        change = mutations.damage_bytes(random, path, header_bytes)
+        if fault := fault_in(load_gguf, path):
+            faults.append(f"{change}: {fault}")
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("excess", ["time", "memory"])
+def test_the_cap_holds(excess, monkeypatch):
+    def read(_):
+        while excess == "time":
+            pass
+        try:
+            torch.empty(2 * mutations.MEMORY_BYTES, dtype=torch.uint8)
+        except RuntimeError:
+            raise ValueError("file") from None
+
+    monkeypatch.setattr(mutations, "CPU_SECONDS", 0.1)
+    assert f"over the cap on {excess}" in fault_in(read, "file")
