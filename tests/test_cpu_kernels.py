@@ -115,6 +115,13 @@ def test_x_that_takes_several_passes(format, m, slices):
 
 
 @on_each_isa
+@pytest.mark.parametrize("gate", [None, "halves", "gpt-oss"])
+def test_groups_of_both_routes_in_several_passes(gate):
+    sizes = (3, 0, 200, 10, 11, 1, 150, 0, 2)
+    check_in_float32("nvfp4", 380, 38, 4096, group_sizes=sizes, gate=gate, bias="row")
+
+
+@on_each_isa
 @each_format
 @each_route
 def test_nan_scale_stays_in_its_row(format, m):
@@ -138,6 +145,15 @@ def test_thread_count_changes_no_bit(format, m):
     operands.assert_close(results[0])
     for result in results[1:]:
         assert_equal(result, results[0])
+
+
+def test_thread_count_changes_no_bit_of_uneven_groups():
+    case = Case("mxfp4", 230, 334, 1056, x="float32", group_sizes=(1, 0, 210, 9), gate="halves")
+    operands = case.build()
+    with threads(1):
+        expected = operands.run()
+    with threads(3):
+        assert_equal(operands.run(), expected)
 
 
 def values_around_ties(format):

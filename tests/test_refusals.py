@@ -3,6 +3,7 @@
 After changing a message, record it with `EXPECTTEST_ACCEPT=1 pytest tests/test_refusals.py -k cpu`.
 """
 
+import math
 import sys
 
 import pytest
@@ -35,6 +36,10 @@ def packed(**changes):
 
 def batched(op=fp4.gemm, **changes):
     return gemm(op, **{"x": f32(2, 3, 64), "w": u8(2, 8, 32), "w_scale": u8(2, 8, 4)} | changes)
+
+
+def grouped(op=fp4.grouped_gemm, **changes):
+    return batched(op, **{"x": f32(3, 64), "offsets": u8(2).int()} | changes)
 
 
 def into(out, **changes):
@@ -312,6 +317,108 @@ REFUSALS = {
             """x must not require a gradient when out is given, got a tensor that does; detach it, or call under torch.no_grad()"""
         ),
     ),
+    "grouped_x_dtype": (
+        lambda: grouped(x=u8(3, 32)),
+        Expect("""x must be bfloat16, float16 or float32, got uint8"""),
+    ),
+    "grouped_x_batched": (
+        lambda: grouped(x=f32(2, 3, 64)),
+        Expect("""x must have shape [T, K] to match w of shape [2, 8, 32], got shape [2, 3, 64]"""),
+    ),
+    "grouped_x_columns": (
+        lambda: grouped(x=f32(3, 32)),
+        Expect("""x must have 64 columns to match w of shape [2, 8, 32], got shape [3, 32]"""),
+    ),
+    "grouped_w_matrix": (
+        lambda: grouped(w=u8(8, 32)),
+        Expect("""w must have shape [E, N, K/2], got shape [8, 32]"""),
+    ),
+    "grouped_w_scale_shape": (
+        lambda: grouped(w_scale=u8(8, 4), format="nvfp4"),
+        Expect("""w_scale must have shape [2, 8, 4] for nvfp4, got shape [8, 4]"""),
+    ),
+    "grouped_global_scale_bare_experts": (
+        lambda: grouped(w_global_scale=f32(2)),
+        Expect(
+            """w_global_scale must have one element, or broadcast to [2, 8] with as many dimensions, got shape [2]"""
+        ),
+    ),
+    "grouped_bias_shape": (
+        lambda: grouped(bias=f32(3, 8)),
+        Expect("""bias must have shape [8] or [2, 8], got shape [3, 8]"""),
+    ),
+    "grouped_out_dtype": (
+        lambda: grouped(out_dtype=torch.int32),
+        Expect("""out_dtype must be bfloat16, float16 or float32, got int32"""),
+    ),
+    "offsets_dtype": (
+        lambda: grouped(offsets=u8(2).long()),
+        Expect("""offsets must be int32, got int64"""),
+    ),
+    "offsets_with_a_leading_zero": (
+        lambda: grouped(offsets=u8(3).int()),
+        Expect("""offsets must have shape [2] to match w of shape [2, 8, 32], got shape [3]"""),
+    ),
+    "offsets_scalar": (
+        lambda: grouped(fp4.grouped_swiglu, offsets=u8().int()),
+        Expect("""offsets must have shape [2] to match w of shape [2, 8, 32], got shape []"""),
+    ),
+    "swiglu_x_fp8": (
+        lambda: gemm(fp4.swiglu, x=u8(3, 64).view(E4M3)),
+        Expect("""x must be bfloat16, float16 or float32, got float8_e4m3fn"""),
+    ),
+    "swiglu_x_scalar": (
+        lambda: gemm(fp4.swiglu, x=f32()),
+        Expect("""x must have shape [..., K] to match w of shape [8, 32], got shape []"""),
+    ),
+    "swiglu_w_batched": (
+        lambda: batched(fp4.swiglu),
+        Expect("""w must have shape [2N, K/2], got shape [2, 8, 32]"""),
+    ),
+    "swiglu_w_odd": (
+        lambda: gemm(fp4.swiglu, w=u8(7, 32), w_scale=u8(7, 4)),
+        Expect(
+            """w must have an even number of rows, a gate and an up for each result, got shape [7, 32]"""
+        ),
+    ),
+    "swiglu_bias_per_result": (
+        lambda: gemm(fp4.swiglu, bias=f32(4)),
+        Expect("""bias must have shape [8], got shape [4]"""),
+    ),
+    "grouped_swiglu_w_matrix": (
+        lambda: grouped(fp4.grouped_swiglu, w=u8(8, 32)),
+        Expect("""w must have shape [E, 2N, K/2], got shape [8, 32]"""),
+    ),
+    "grouped_swiglu_w_odd": (
+        lambda: grouped(fp4.grouped_swiglu, w=u8(2, 7, 32), w_scale=u8(2, 7, 4)),
+        Expect(
+            """w must have an even number of rows, a gate and an up for each result, got shape [2, 7, 32]"""
+        ),
+    ),
+    "alpha_nan": (
+        lambda: gemm(fp4.swiglu, alpha=-math.nan),
+        Expect("""alpha must be finite in float32, got nan"""),
+    ),
+    "alpha_beyond_float32": (
+        lambda: gemm(fp4.swiglu, alpha=1e39),
+        Expect("""alpha must be finite in float32, got 1e+39"""),
+    ),
+    "limit_zero": (
+        lambda: gemm(fp4.swiglu, limit=0.0),
+        Expect("""limit must be above 0 or None, got 0"""),
+    ),
+    "limit_negative": (
+        lambda: grouped(fp4.grouped_swiglu, limit=-7.5),
+        Expect("""limit must be above 0 or None, got -7.5"""),
+    ),
+    "limit_nan": (
+        lambda: gemm(fp4.swiglu, limit=math.nan),
+        Expect("""limit must be above 0 or None, got nan"""),
+    ),
+    "up_shift_infinite": (
+        lambda: gemm(fp4.swiglu, up_shift=-math.inf),
+        Expect("""up_shift must be finite in float32, got -inf"""),
+    ),
     "quantize_dtype": (
         lambda: fp4.quantize(u8(32), "nvfp4"),
         Expect("""x must be bfloat16, float16 or float32, got uint8"""),
@@ -405,6 +512,14 @@ def test_tensor_on_another_device(name, other):
     moved = {key: tensor if key == name else tensor.to(other) for key, tensor in tensors.items()}
     with pytest.raises(ValueError, match=f"^{name} must be on the device of x, {other}, got cpu$"):
         fp4.gemm.out(**moved)
+
+
+@pytest.mark.parametrize("other", ["meta", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_offsets_left_on_the_host(other):
+    offsets = u8(2).int()
+    message = f"^offsets must be on the device of x, {other}, got cpu$"
+    with torch.device(other), pytest.raises(ValueError, match=message):
+        grouped(offsets=offsets)
 
 
 @pytest.mark.parametrize("name", ["x", "w", "out"])

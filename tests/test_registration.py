@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 OPS = (
     *(fp4.gemm.default, fp4.gemm.out, fp4.gemv.default, fp4.gemv.out),
     *(fp4.quantize.default, fp4.dequantize.default),
+    *(fp4.grouped_gemm.default, fp4.swiglu.default, fp4.grouped_swiglu.default),
 )
 
 
@@ -31,7 +32,10 @@ fp4::gemm.out(Tensor x, Tensor w, Tensor w_scale, Tensor? x_scale=None, Tensor? 
 fp4::gemv(Tensor x, Tensor w, Tensor w_scale, Tensor? x_scale=None, Tensor? w_global_scale=None, Tensor? x_global_scale=None, Tensor? bias=None, *, str? format=None, bool quantize_x=False, str w_layout="row", str w_scale_layout="row", str x_scale_layout="row", ScalarType? out_dtype=None, int streams=0) -> Tensor
 fp4::gemv.out(Tensor x, Tensor w, Tensor w_scale, Tensor? x_scale=None, Tensor? w_global_scale=None, Tensor? x_global_scale=None, Tensor? bias=None, *, str? format=None, bool quantize_x=False, str w_layout="row", str w_scale_layout="row", str x_scale_layout="row", Tensor(a!) out, int streams=0) -> ()
 fp4::quantize(Tensor x, str format, Tensor? global_scale=None, *, str? rule=None, str scale_layout="row") -> (Tensor codes, Tensor scale)
-fp4::dequantize(Tensor codes, Tensor scale, Tensor? global_scale=None, *, str? format=None, str scale_layout="row", ScalarType? dtype=None) -> Tensor""",
+fp4::dequantize(Tensor codes, Tensor scale, Tensor? global_scale=None, *, str? format=None, str scale_layout="row", ScalarType? dtype=None) -> Tensor
+fp4::grouped_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, ScalarType? out_dtype=None) -> Tensor
+fp4::swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor
+fp4::grouped_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor""",
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from test_contest import gemv_problem
 from vocabulary import FLOAT_DTYPES, NARROW_KINDS, assert_all, each_of, run_into, unit
 
-from torch_fp4 import _native, _plan, _routes, contest
+from torch_fp4 import _native, _plan, _routes, batch_invariant, contest
 from torch_fp4._cli import main
 from torch_fp4._formats import BLOCKED, NVFP4
 from torch_fp4._routes.product import Product
@@ -81,6 +81,13 @@ def test_scaled_mm(blackwell, kind, format, layout, m, n, k, slices):
 def test_scaled_mm_epilogue(blackwell, kind, w_global_scale, x_global_scale, bias):
     epilogue = {"w_global_scale": w_global_scale, "x_global_scale": x_global_scale, "bias": bias}
     assert calls_for(Case("nvfp4", 40, 32, 64, 2, **epilogue, **kind), blackwell) == 2
+
+
+def test_batch_invariance_takes_no_route(blackwell):
+    case = Case("nvfp4", 40, 32, 64, x="packed")
+    with batch_invariant():
+        assert calls_for(case, blackwell) == 0
+    assert calls_for(case, blackwell) == 1
 
 
 def test_scaled_mm_rounds_once(blackwell):

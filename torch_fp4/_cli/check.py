@@ -82,7 +82,7 @@ def _run_checks(label: str, checks: _Checks) -> int:
 
 
 def _cases() -> Iterator[Case]:
-    """Every kind of x on shapes from one row to several tiles, aligned and ragged."""
+    """Every op and kind of x, on shapes from one row to several tiles, aligned and ragged."""
     shapes = [(1, 256, 1024, None), (1, 72, 2880, 3), (13, 131, 608, None), (150, 272, 512, 2)]
     for format, layouts in reference.SCALE_LAYOUTS.items():
         for (m, n, k, slices), layout in zip(shapes, itertools.cycle(layouts)):
@@ -94,6 +94,10 @@ def _cases() -> Iterator[Case]:
             yield vary(x="fp8", x_global_scale="row", out_dtype=torch.float32)
             yield vary(quantize_x=True, w_scale_layout=layouts[-1], out_dtype=torch.float32)
             yield vary(x="packed", w_scale_layout=layout, x_scale_layout=layout)
+        for gate, sizes in [(None, (2, 0, 1)), ("gpt-oss", (1, 0, 140, 13))]:
+            rows = sum(sizes) + 2
+            yield Case(format, rows, 138, 608, group_sizes=sizes, gate=gate, bias="row")
+        yield Case(format, 13, 138, 608, gate="halves", w_global_scale="row")
     yield Case("mxfp4", 8, 64, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
 
 
