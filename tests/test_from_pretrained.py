@@ -88,9 +88,20 @@ def test_w4a4_on_request(name, file, stored_name, power, golden):
 
 
 @pytest.mark.parametrize("name", EXPERTS)
-def test_packed_experts_are_refused(name, golden):
-    with pytest.raises(ValueError, match="packed experts, which are not supported"):
-        from_pretrained(golden(name))
+def test_other_libraries_experts(name, golden, device, tmp_path):
+    folder = golden(name)
+    model = from_pretrained(folder, dtype=torch.float32, device=device)
+    assert "model.layers.1.mlp.experts" in packed_names(model)
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
+    assert_expected_logits(model, folder)
+    save_pretrained(model, tmp_path / "again")
+    assert_expected_logits(from_pretrained(tmp_path / "again"), folder)
+    if not name.startswith("modelopt"):
+        theirs, ours = (
+            load_file(each / "model.safetensors") for each in (folder, tmp_path / "again")
+        )
+        assert {n: t.shape for n, t in ours.items()} == {n: t.shape for n, t in theirs.items()}
+    assert logits(from_pretrained(folder, device=device)).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -220,12 +231,22 @@ def test_lora_and_a_static_cache(tmp_path, device):
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="it reads Linux's figures")
 def test_peak_memory(tmp_path, fresh_python):
-    with torch.device("meta"):
-        large = quantize_model(llama(hidden_size=2048, intermediate_size=8192), "nvfp4").bfloat16()
-    large.to_empty(device="cpu")
-    for tensor in large.state_dict().values():
-        tensor.fill_(1)
-    save_pretrained(large, tmp_path / "large")
+    makers = {
+        "dense": lambda: quantize_model(llama(hidden_size=2048, intermediate_size=8192), "nvfp4"),
+        "layers": lambda: quantize_model(
+            tiny_models.qwen3_moe(hidden_size=2048, moe_intermediate_size=2048), "nvfp4"
+        ),
+        "stacks": lambda: quantize_model(
+            tiny_models.gpt_oss(hidden_size=2048, intermediate_size=2048), "mxfp4", skip="self_attn"
+        ),
+    }
+    for name, make in makers.items():
+        with torch.device("meta"):
+            large = make().bfloat16()
+        large.to_empty(device="cpu")
+        for tensor in large.state_dict().values():
+            tensor.fill_(1)
+        save_pretrained(large, tmp_path / name)
     save_pretrained(quantize_model(tiny_models.llama(), "nvfp4"), tmp_path / "small")
     program = f"""
         import pathlib, re, torch_fp4
@@ -234,10 +255,14 @@ def test_peak_memory(tmp_path, fresh_python):
             return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 
         torch_fp4.from_pretrained({str(tmp_path / "small")!r})  # for its imports
-        pathlib.Path("/proc/self/clear_refs").write_text("5")
-        before = kilobytes("VmRSS")
-        model = torch_fp4.from_pretrained({str(tmp_path / "large")!r})
-        print(1024 * (kilobytes("VmHWM") - before))
+        from transformers import GptOssForCausalLM, Qwen3MoeForCausalLM
+        models = []  # kept, so that none finds the memory of the one before
+        for name in {list(makers)}:
+            pathlib.Path("/proc/self/clear_refs").write_text("5")
+            before = kilobytes("VmRSS")
+            models.append(torch_fp4.from_pretrained(pathlib.Path({str(tmp_path)!r}, name)))
+            print(1024 * (kilobytes("VmHWM") - before))
     """
-    sizes = [tensor.nbytes for tensor in large.state_dict().values()]
-    assert 0.5 * sum(sizes) < int(fresh_python(program)) < 1.2 * sum(sizes) + max(sizes)
+    for name, peak in zip(makers, fresh_python(program).split(), strict=True):
+        sizes = [each.nbytes for each in load_file(tmp_path / name / "model.safetensors").values()]
+        assert 0.5 * sum(sizes) < int(peak) < 1.2 * sum(sizes) + max(sizes), name

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import SIZES, assert_same_logits, files_in, llama, packed_names, transformers
+from tiny_models import (
+    SIZES,
+    assert_same_logits,
+    files_in,
+    gpt_oss,
+    llama,
+    packed_names,
+    qwen3_moe,
+    transformers,
+)
 
 from benchmarks import model_quality
 from torch_fp4 import from_pretrained, quantize_model
@@ -66,6 +75,18 @@ def test_quantize(cli):
     original = transformers.AutoModelForCausalLM.from_pretrained("float")
     expected = quantize_model(original, "mxfp4", rule="floor", skip="o_proj")
     assert_same_logits(from_pretrained("out"), expected)
+
+
+@pytest.mark.parametrize("make", [qwen3_moe, gpt_oss])
+def test_experts(make, cli):
+    original = make(eos_token_id=None)
+    original.save_pretrained("float")
+    status, out, _ = cli("quantize float out --format mxfp4 --skip self_attn")
+    assert (status, "2 layers in mxfp4" in out) == (0, True)
+    status, out, err = cli("generate out w5 --raw --max-new-tokens 3 --device cpu")
+    assert (status, "on cpu, mxfp4" in err) == (0, True)
+    expected = quantize_model(original, "mxfp4", skip="self_attn")
+    assert out.split() == continuation(expected, "w5", 3)
 
 
 def test_generate(cli, device):

@@ -84,12 +84,6 @@ def test_says_what_it_left_and_why(caplog):
     assert caplog.messages[-1] == "No layer of the model was quantised"
 
 
-def test_experts_are_left_and_reported(caplog):
-    model = quantize_model(tiny_models.qwen3_moe(), "nvfp4")
-    assert {name.split(".")[3] for name in packed_names(model)} == {"self_attn"}
-    assert "(stacked experts are not supported): model.layers.0.mlp.experts, " in caplog.text
-
-
 @torch.no_grad()
 def test_torchs_own_transformer(caplog):
     layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)

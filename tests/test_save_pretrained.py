@@ -26,7 +26,7 @@ def llava():
 MODELS = {
     "llama": lambda: llama(attention_bias=True, tie_word_embeddings=True),
     "gpt2": tiny_models.gpt2,
-    "float_experts": tiny_models.qwen3_moe,
+    "float_experts": lambda: tiny_models.qwen3_moe(hidden_act="gelu"),
     "llava": llava,
 }
 

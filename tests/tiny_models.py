@@ -41,9 +41,26 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
-def qwen3_moe():
+def qwen3_moe(**settings):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES | experts)).eval()
+    config = transformers.Qwen3MoeConfig(**SIZES | experts | settings)
+    return transformers.Qwen3MoeForCausalLM(config).eval()
+
+
+def mixtral():
+    experts = {"num_local_experts": 4, "intermediate_size": 32}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES | experts)).eval()
+
+
+def gpt_oss(**settings):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+    context = {"max_position_embeddings": 131072}  # as its default rotary settings imply
+    config = transformers.GptOssConfig(**SIZES | experts | context | settings)
+    model = transformers.GptOssForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            torch.nn.init.normal_(parameter, std=3)  # so that the clamps matter
+    return model.eval()
 
 
 @torch.no_grad()
@@ -52,7 +69,18 @@ def logits(model):
 
 
 def packed_names(model):
-    return [name for name, each in model.named_modules() if isinstance(each, torch_fp4.nn.Linear)]
+    kinds = torch_fp4.nn.Linear | torch_fp4.nn.Experts
+    return [name for name, each in model.named_modules() if isinstance(each, kinds)]
+
+
+def matrices_of(layer):
+    """Views, each [out, in]."""
+    if hasattr(layer, "weight"):
+        return [layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T]
+    if type(layer).__name__ == "GptOssExperts":
+        both = layer.gate_up_proj.mT
+        return [*both[:, ::2], *both[:, 1::2], *layer.down_proj.mT]
+    return [*(half for both in layer.gate_up_proj for half in both.chunk(2)), *layer.down_proj]
 
 
 @torch.no_grad()
@@ -60,8 +88,8 @@ def rounded_copy(model, names, format, rule="search"):
     """A float model in which the named layers hold the values that quantising gives them."""
     model = copy.deepcopy(model)
     for layer in map(model.get_submodule, names):
-        weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
-        weight.copy_(torch_fp4.quantize(weight, format, rule=rule).dequantize())
+        for weight in matrices_of(layer):
+            weight.copy_(torch_fp4.quantize(weight, format, rule=rule).dequantize())
     return model
 
 

@@ -25,9 +25,10 @@ def from_pretrained(
 ) -> "PreTrainedModel":
     """Load an FP4 checkpoint as a transformers model in eval mode, whose weights stay packed.
 
-    It reads what ModelOpt, compressed-tensors and Quark write. `dtype` is that of the activations
-    and of the layers that are not packed; by default the config's. The model is weight-only
-    whatever the checkpoint declares, unless `quantize_x` asks for W4A4.
+    It reads gpt-oss, and what ModelOpt, compressed-tensors and Quark write. `dtype` is that of the
+    activations and of the layers that are not packed; by default the config's. The model is
+    weight-only whatever the checkpoint declares, unless `quantize_x` asks for W4A4 in its dense
+    layers.
 
     With `device_mesh` and `parallel_plan`, as for `parallelize_module`, each rank copies only its
     own part of the planned layers from the files.
@@ -52,7 +53,7 @@ def from_pretrained(
 def save_pretrained(
     model: torch.nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = False
 ) -> None:
-    """Save a transformers model with packed layers, in compressed-tensors' format.
+    """Save a transformers model with packed layers, in compressed-tensors' format or gpt-oss's.
 
     `folder` is new or empty. With `overwrite`, a checkpoint in it is replaced and other files
     stay. If the save fails or is interrupted, the folder is as it was.

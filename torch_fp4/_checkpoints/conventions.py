@@ -12,7 +12,7 @@ _Settings = Mapping[str, Any]
 @dataclass(frozen=True)
 class Convention:
     name: str
-    codes: str
+    codes: str | None  # None if only stacks of experts are packed
     weight_global_scale: str | None
     input_global_scale: str | None
     global_scales_divide: bool
@@ -79,7 +79,8 @@ COMPRESSED_TENSORS = Convention(
     _unsupported_in_compressed_tensors,
 )
 QUARK = Convention("quark", "weight", None, None, False, _unsupported_in_quark)
-_BY_METHOD = {each.name: each for each in (MODELOPT, COMPRESSED_TENSORS, QUARK)}
+GPT_OSS = Convention("mxfp4", None, None, None, False, lambda settings: iter(()))
+_BY_METHOD = {each.name: each for each in (MODELOPT, COMPRESSED_TENSORS, QUARK, GPT_OSS)}
 _BY_METHOD["modelopt_fp4"] = MODELOPT
 
 
@@ -115,11 +116,9 @@ def read_declaration(folder: Folder, config: Mapping[str, Any]) -> Declaration |
 
     # Older ModelOpt exports name no method.
     method = str(settings.get("quant_method", "modelopt" if "quant_algo" in settings else None))
-    if method == "mxfp4":
-        raise ValueError(f"{where} declares gpt-oss's packed experts, which are not supported")
     if method.lower() not in _BY_METHOD:
         raise ValueError(
             f"{where} has quant_method {method!r}; FP4 checkpoints of 'modelopt', "
-            "'compressed-tensors' and 'quark' are supported"
+            "'compressed-tensors', 'quark' and 'mxfp4' (gpt-oss) are supported"
         )
     return Declaration(_BY_METHOD[method.lower()], settings, where)

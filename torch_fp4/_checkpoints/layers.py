@@ -15,8 +15,8 @@ from torch_fp4._formats import FORMATS, NVFP4, Format
 _logger = logging.getLogger("torch_fp4")
 
 _FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
-_CODE_DTYPES = ("U8", "F4")
-_SCALE_DTYPES = {"nvfp4": ("F8_E4M3", "U8"), "mxfp4": ("U8", "F8_E8M0")}
+CODE_DTYPES = ("U8", "F4")
+SCALE_DTYPES = {"nvfp4": ("F8_E4M3", "U8"), "mxfp4": ("U8", "F8_E8M0")}
 _CACHE_SCALES = {"k_scale", "v_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point"}
 _QUANTISATION_TENSORS = {
     "input_global_scale",
@@ -69,11 +69,7 @@ def sort_tensors(tensors: Mapping[str, Stored], convention: Convention | None) -
     plain, packed = dict(tensors), {}
     for name, stored in tensors.items():
         layer, _, own_name = name.rpartition(".")
-        if stored.dtype not in _CODE_DTYPES:
-            continue
-        if "experts" in name.split("."):
-            raise ValueError(f"{stored} belongs to packed experts, which are not supported")
-        if convention and own_name == convention.codes:
+        if convention and own_name == convention.codes and stored.dtype in CODE_DTYPES:
             packed[layer] = _take_layer(plain, layer, convention)
 
     cache_scales = [name for name in plain if convention and _own_name(name) in _CACHE_SCALES]
@@ -95,40 +91,45 @@ def _own_name(name: str) -> str:
 
 def _take_layer(tensors: dict[str, Stored], layer: str, convention: Convention) -> PackedLayer:
     codes = tensors.pop(f"{layer}.{convention.codes}")
-
-    def take(name: str) -> Stored:
-        if f"{layer}.{name}" not in tensors:
-            raise ValueError(f"{codes} is packed, but its scale {layer}.{name} is missing")
-        return tensors.pop(f"{layer}.{name}")
-
-    scale = take("weight_scale")
+    scale = take_scale(tensors, f"{layer}.weight_scale", codes)
     format = _format_of(codes, scale)
     global_scales = {}
     if format is NVFP4:
         if convention.weight_global_scale is None:
             raise ValueError(f"{scale} is for nvfp4; of {convention.name} only mxfp4 is supported")
-        global_scales["weight_global_scale"] = take(convention.weight_global_scale)
+        name = f"{layer}.{convention.weight_global_scale}"
+        global_scales["weight_global_scale"] = take_scale(tensors, name, codes)
         if calibrated := tensors.pop(f"{layer}.{convention.input_global_scale}", None):
             global_scales["input_global_scale"] = calibrated
     for stored in global_scales.values():
-        if stored.dtype not in _FLOAT_DTYPES or any(size != 1 for size in stored.shape):
-            raise ValueError(f"{stored} must be one float, got {_describe(stored)}")
+        check_one_float(stored)
     return PackedLayer(format, codes, scale, global_scales, convention.global_scales_divide)
+
+
+def take_scale(tensors: dict[str, Stored], name: str, codes: Stored) -> Stored:
+    if name not in tensors:
+        raise ValueError(f"{codes} is packed, but its scale {name} is missing")
+    return tensors.pop(name)
+
+
+def check_one_float(stored: Stored) -> None:
+    if stored.dtype not in _FLOAT_DTYPES or any(size != 1 for size in stored.shape):
+        raise ValueError(f"{stored} must be one float, got {describe(stored)}")
 
 
 def _format_of(codes: Stored, scale: Stored) -> Format:
     if len(codes.shape) != 2:
-        raise ValueError(f"{codes} must have 2 dimensions, got {_describe(codes)}")
+        raise ValueError(f"{codes} must have 2 dimensions, got {describe(codes)}")
     # The header of a 4-bit tensor counts elements, not bytes.
     rows, k = codes.shape[0], codes.shape[1] * (1 if codes.dtype == "F4" else 2)
     shapes = {name: (rows, k / format.block_size) for name, format in FORMATS.items()}
     for name, shape in shapes.items():
-        if scale.shape == shape and scale.dtype in _SCALE_DTYPES[name]:
+        if scale.shape == shape and scale.dtype in SCALE_DTYPES[name]:
             return FORMATS[name]
     expected = (
-        f"{_SCALE_DTYPES[name][0]} [{rows}, {shapes[name][1]:g}] ({name})" for name in shapes
+        f"{SCALE_DTYPES[name][0]} [{rows}, {shapes[name][1]:g}] ({name})" for name in shapes
     )
-    raise ValueError(f"{scale} must be {' or '.join(expected)}, got {_describe(scale)}")
+    raise ValueError(f"{scale} must be {' or '.join(expected)}, got {describe(scale)}")
 
 
 def _check_plain(
@@ -139,15 +140,16 @@ def _check_plain(
         raise ValueError(f"{stored} is AWQ's scale for the layer's input, which is not supported")
     if layer in packed and own_name != "bias":
         raise ValueError(f"{stored} is no part of a plain {packed[layer].format.name} layer")
-    is_narrow = stored.dtype.startswith("F") or own_name == "weight"
+    is_stack = layer.endswith(".experts") and stored.dtype in CODE_DTYPES
+    is_narrow = stored.dtype.startswith("F") or own_name == "weight" or is_stack
     if own_name in _QUANTISATION_TENSORS or (is_narrow and stored.dtype not in _FLOAT_DTYPES):
         cause = (
             "a layer that is neither float nor packed NVFP4 or MXFP4, which is not supported"
             if convention
             else "a quantised layer, but the config has no quantization_config"
         )
-        raise ValueError(f"{stored} ({_describe(stored)}) belongs to {cause}")
+        raise ValueError(f"{stored} ({describe(stored)}) belongs to {cause}")
 
 
-def _describe(stored: Stored) -> str:
+def describe(stored: Stored) -> str:
     return f"{stored.dtype} {list(stored.shape)}"

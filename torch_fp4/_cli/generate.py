@@ -6,7 +6,6 @@ import time
 
 from torch_fp4._cli import arguments as shared
 from torch_fp4._cli import models
-from torch_fp4.nn import Linear
 
 
 def _count(text: str) -> int:
@@ -37,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     tokenizer = text.load_tokenizer(folder, arguments.trust_remote_code)
     prompt = text.encode(tokenizer, arguments.prompt, as_chat=not arguments.raw)
     model = loading.load_model(folder, device=device, trust_remote_code=arguments.trust_remote_code)
-    formats = sorted({module.format for module in model.modules() if isinstance(module, Linear)})
+    formats = sorted({module.format for module in models.packed_modules(model)})
     size = models.describe_size(models.weight_bytes(model))
     print(f"{size} on {device}, {' and '.join(formats) or 'not quantised'}", file=sys.stderr)
 

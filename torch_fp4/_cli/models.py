@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from torch_fp4._cli.arguments import UsageError
+from torch_fp4.nn import Experts, Linear
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,10 @@ def refusals_as_usage_errors() -> Iterator[None]:
         yield
     except (ValueError, OSError, ImportError) as error:
         raise UsageError(" ".join(str(error).split())) from error
+
+
+def packed_modules(model: torch.nn.Module) -> list[Linear | Experts]:
+    return [module for module in model.modules() if isinstance(module, Linear | Experts)]
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

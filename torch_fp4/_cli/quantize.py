@@ -9,7 +9,6 @@ from torch_fp4 import _checks
 from torch_fp4._cli import models
 from torch_fp4._formats import FORMATS, NVFP4
 from torch_fp4._models.conversion import quantize_model
-from torch_fp4.nn import Linear
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
             share_global_scales=arguments.share_global_scales,
             progress=True,
         )
-        layers = sum(isinstance(module, Linear) for module in model.modules())
+        layers = len(models.packed_modules(model))
         if not layers:
             raise ValueError(f"{source.name} has no layer that can be quantised")
         saving.write_model(model, staging)

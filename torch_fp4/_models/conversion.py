@@ -1,8 +1,8 @@
-"""`quantize_model`: swaps a model's float linear layers for packed ones."""
+"""`quantize_model`: swaps a model's float linear layers and experts for packed ones."""
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -11,8 +11,9 @@ from torch.nn import Module
 from torch_fp4 import _checks
 from torch_fp4._formats import NVFP4
 from torch_fp4._models.fusion import row_range, sibling_groups
-from torch_fp4._models.selection import is_linear, select
+from torch_fp4._models.selection import holds_float_experts, is_linear, select
 from torch_fp4._quantized import quantize
+from torch_fp4.nn._experts import Experts, check_finite_experts, quantize_experts
 from torch_fp4.nn._linear import Linear, check_finite, float_weight, replacement_for
 
 _Model = TypeVar("_Model", bound=Module)
@@ -30,7 +31,7 @@ def quantize_model(
     share_global_scales: bool = False,
     progress: bool = False,
 ) -> _Model:
-    """Replace the linear layers of `model` by `torch_fp4.nn.Linear`, in place, and return it.
+    """Replace the linear layers and experts of `model` by packed ones, in place, and return it.
 
     The output head, routers and layers that cannot be packed stay as they are, and the logger
     "torch_fp4" says which and why. `skip` names more: "down_proj", "layers.0" or "layers.*.mlp".
@@ -40,13 +41,15 @@ def quantize_model(
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if is_linear(model):
         raise ValueError("a single layer cannot be replaced in place; use nn.Linear.from_float")
+    if holds_float_experts("", model):
+        raise ValueError("a single module cannot be replaced in place; use nn.Experts.from_float")
     parsed = _checks.parse_format(format)
     if rule is not None:
         _checks.check_choice("rule", rule, parsed.rules, f" for {format}")
     selection = select(model, parsed, [skip] if isinstance(skip, str) else list(skip))
     # Every refusal comes before the first change.
     for name in selection.chosen:
-        check_finite(f"{name}.weight", float_weight(model.get_submodule(name)))
+        _check_finite(name, model.get_submodule(name))
 
     groups = {name: [name] for name in selection.chosen}
     if share_global_scales and parsed is NVFP4:
@@ -54,16 +57,36 @@ def quantize_model(
             if all(name in groups for name in names) and _can_stack(model, names):
                 groups[names[0]] = [groups.pop(name)[0] for name in names]
     for names in _with_bar(groups.values()) if progress else groups.values():
-        layers = _quantize_together([model.get_submodule(name) for name in names], format, rule)
+        floats = [model.get_submodule(name) for name in names]
+        layers: Sequence[Module]
+        if is_linear(floats[0]):
+            layers = _quantize_together(floats, format, rule)
+            for linear in layers:
+                linear.quantize_x = quantize_x
+        else:
+            layers = [quantize_experts(floats[0], format, rule, share_global_scales)]
         for name, layer in zip(names, layers, strict=True):
-            layer.quantize_x = quantize_x
             for alias in selection.chosen[name]:
                 model.set_submodule(alias, layer)
 
     if selection.chosen:
         _adapt_owners(model)
     _report(selection.reasons, len(selection.chosen))
+    if quantize_x:
+        say_that_experts_are_weight_only(model)
     return model
+
+
+def say_that_experts_are_weight_only(model: Module) -> None:
+    if any(isinstance(module, Experts) for module in model.modules()):
+        _logger.warning("quantize_x applies to the dense layers alone; experts are weight-only")
+
+
+def _check_finite(name: str, module: Module) -> None:
+    if is_linear(module):
+        check_finite(f"{name}.weight", float_weight(module))
+    else:
+        check_finite_experts(name, module)
 
 
 def _with_bar(groups: Iterable[list[str]]) -> Iterator[list[str]]:

@@ -14,7 +14,10 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FLOAT_DTYPES, Format
+from torch_fp4.nn._experts import Experts
+from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._linear import Linear, float_weight, is_conv1d
+from torch_fp4.nn._packed import PackedModule
 
 _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "score", "qa_outputs"}
 # Deeper in a model these also name the last projection of a block.
@@ -47,7 +50,9 @@ def has_hooks(layer: Module) -> bool:
     return any(hooks) or "forward" in vars(layer)
 
 
-def holds_stacked_experts(name: str, module: Module) -> bool:
+def holds_float_experts(name: str, module: Module) -> bool:
+    if isinstance(module, PackedModule):
+        return False
     stacked = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
     return stacked and "expert" in f"{name} {type(module).__name__}".lower()
 
@@ -63,14 +68,30 @@ def select(model: Module, format: Format, skip: Sequence[str]) -> Selection:
     owners = Counter(id(each) for module in names_of for each in module.parameters(recurse=False))
     heads = _output_embeddings(model)
 
-    def reasons(layer: Module, name: str) -> Iterator[str]:
-        """The first is the one reported, so later ones may assume that the earlier do not hold."""
-        parent_name, _, own_name = name.rpartition(".")
-        parent = model.get_submodule(parent_name)
-        if isinstance(layer, Linear):
+    # The first reason is the one reported, so later ones may assume that the earlier do not hold.
+    def reasons(module: Module, name: str) -> Iterator[str]:
+        if isinstance(module, Linear | Experts):
             yield "already packed"
         if any(_matches(name, pattern) for pattern in skip):
             yield "named in skip"
+        yield from (linear_reasons if is_linear(module) else experts_reasons)(module, name)
+
+    def experts_reasons(module: Module, name: str) -> Iterator[str]:
+        if has_hooks(module):
+            yield "it has hooks"
+        if any(owners[id(each)] > 1 for each in module.parameters()):
+            yield "its weight is tied to another module's"
+        try:
+            weights = FloatExperts.of(module).weights
+        except ValueError as error:
+            yield str(error)
+        else:
+            for weight in weights.values():
+                yield from _weight_reasons(weight, format)
+
+    def linear_reasons(layer: Module, name: str) -> Iterator[str]:
+        parent_name, _, own_name = name.rpartition(".")
+        parent = model.get_submodule(parent_name)
         if _is_router(parent, layer, name):
             yield "a router"
         if layer in heads or own_name in _HEAD_NAMES or name in _TOP_LEVEL_HEAD_NAMES:
@@ -86,22 +107,27 @@ def select(model: Module, format: Format, skip: Sequence[str]) -> Selection:
         parent_type: type = type(parent)
         if own_name in _children_read_directly(parent_type):
             yield f"{parent_type.__name__} reads its weight directly"
-        weight = float_weight(layer)
-        if weight.dtype not in FLOAT_DTYPES:
-            yield f"its weight is {_checks.dtype_name(weight.dtype)}"
-        if weight.shape[1] % format.block_size:
-            yield f"in_features is not a multiple of {format.block_size}"
+        yield from _weight_reasons(float_weight(layer), format)
 
     selection = Selection()
     for module, names in names_of.items():
-        if is_linear(module):
+        if (
+            is_linear(module)
+            or isinstance(module, Experts)
+            or holds_float_experts(names[0], module)
+        ):
             if reason := next((each for name in names for each in reasons(module, name)), None):
                 selection.reasons[names[0]] = reason
             else:
                 selection.chosen[names[0]] = names
-        elif holds_stacked_experts(names[0], module):
-            selection.reasons[names[0]] = "stacked experts are not supported"
     return selection
+
+
+def _weight_reasons(weight: torch.Tensor, format: Format) -> Iterator[str]:
+    if weight.dtype not in FLOAT_DTYPES:
+        yield f"its weight is {_checks.dtype_name(weight.dtype)}"
+    if weight.shape[-1] % format.block_size:
+        yield f"in_features is not a multiple of {format.block_size}"
 
 
 def _matches(name: str, pattern: str) -> bool:

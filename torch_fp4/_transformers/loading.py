@@ -15,10 +15,14 @@ from torch_fp4._checkpoints.conventions import read_declaration
 from torch_fp4._checkpoints.folder import CONFIG, Folder
 from torch_fp4._checkpoints.layers import Contents, PackedLayer, sort_tensors
 from torch_fp4._checkpoints.shards import open_shards
+from torch_fp4._checkpoints.stacks import take_stacks
+from torch_fp4._models.conversion import say_that_experts_are_weight_only
 from torch_fp4._models.selection import has_own_forward, is_linear
 from torch_fp4._transformers.architecture import read_architecture, read_generation_config
+from torch_fp4._transformers.experts import StoredExperts, take_experts
 from torch_fp4._transformers.quantizer import Request, attach_quantizer
 from torch_fp4._transformers.renaming import Renaming
+from torch_fp4.nn import Experts
 from torch_fp4.nn._linear import Linear, float_weight
 
 
@@ -45,7 +49,10 @@ def load_model(
     trust_remote_code: bool = False,
     parallelize: Callable[[Module], None] | None = None,
 ) -> PreTrainedModel:
-    """Loads an FP4 checkpoint or a float one. `parallelize` is given weights that are mapped."""
+    """Loads an FP4 checkpoint or a float one. `parallelize` is given weights that are mapped.
+
+    Its experts are still on the meta device.
+    """
     if dtype is not None:
         _checks.check_float("dtype", dtype)
     device = _usable(device)
@@ -57,25 +64,32 @@ def load_model(
     # Tensors on their way to a GPU, or to be quantised or split, need no memory here.
     is_passing = declaration is None or device.type != "cpu" or parallelize is not None
     stored = open_shards(folder, mapped=is_passing)
-    contents = sort_tensors(stored, declaration.convention if declaration else None)
+    convention = declaration.convention if declaration else None
+    stacks = take_stacks(stored, convention)
+    contents = sort_tensors(stored, convention)
     if declaration:
         declaration.check_supported()
-        if not contents.packed:
+        if not contents.packed and not stacks:
             raise ValueError(f"{declaration.where} declares FP4, but no layer is stored packed")
 
     state: dict[str, Tensor] = {name: each.read() for name, each in contents.plain.items()}
-    for name, layer in contents.packed.items():
-        state |= {f"{name}.{key}": tensor for key, tensor in layer.read().items()}
-
+    experts: dict[str, tuple[Experts, StoredExperts]] = {}
     is_built = False
 
     def swap_layers(model: PreTrainedModel) -> None:
         nonlocal is_built
         is_built = True
         renaming = Renaming(model)
+        for name, packed in take_experts(model, contents, stacks, renaming).items():
+            experts[name] = packed.empty_module(model.get_submodule(name)), packed
+            _leave_empty(model, name)
+            for bias in packed.biases.values():
+                del state[bias.name]
         _check_plain_tensors(model, contents, renaming)
         for name, layer in contents.packed.items():
             _swap_layer(model, renaming.to_model(f"{name}.weight"), layer, quantize_x)
+            with torch.device("cpu"):  # transformers may still have the meta device as the default
+                state.update({f"{name}.{key}": tensor for key, tensor in layer.read().items()})
 
     try:
         outcome: Any = model_class.from_pretrained(
@@ -105,8 +119,14 @@ def load_model(
         raise ValueError(f"{folder.name} lacks {missing[0]}{others} of a {model_class.__name__}")
     model.name_or_path = model.config.name_or_path = folder.name
     attach_quantizer(model)
+    for name, (module, _) in experts.items():
+        model.set_submodule(name, module)
     if parallelize:
         parallelize(model)
+    for module, packed in experts.values():
+        packed.fill(module, device)
+    if quantize_x:
+        say_that_experts_are_weight_only(model)
     loaded: PreTrainedModel = model.to(device)
     return loaded
 
@@ -131,6 +151,15 @@ def _module_of(model: Module, tensor_name: str) -> Module | None:
         return model.get_submodule(tensor_name.rpartition(".")[0])
     except AttributeError:
         return None
+
+
+def _leave_empty(model: PreTrainedModel, name: str) -> None:
+    """Hides a module from transformers while it loads the rest."""
+    model.set_submodule(name, Module())
+    # Some families draw the random weights of experts from the module above them.
+    parent = _module_of(model, name)
+    if parent is not None and not parent._non_persistent_buffers_set:
+        parent._is_hf_initialized = True  # type: ignore[assignment]
 
 
 def _check_plain_tensors(model: PreTrainedModel, contents: Contents, renaming: Renaming) -> None:

@@ -1,4 +1,4 @@
-"""Writes a model with packed layers into a folder, in compressed-tensors' format."""
+"""Writes a model with packed layers into a folder."""
 
 import copy
 import os
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from torch_fp4._checkpoints.folder import GENERATION_CONFIG
 from torch_fp4._checkpoints.staging import staged
-from torch_fp4._transformers.export import packed_layers
+from torch_fp4._transformers.export import packed_experts, packed_layers
 from torch_fp4._transformers.quantizer import Quantizer, attach_quantizer
 from torch_fp4._transformers.renaming import Renaming
 
@@ -38,7 +38,7 @@ def _savable(model: Module) -> PreTrainedModel:
         )
     if not isinstance(quantizer := getattr(model, "hf_quantizer", None), Quantizer | None):
         raise ValueError(f"model must have no other quantiser, got {type(quantizer).__name__}")
-    if not packed_layers(model):
+    if not packed_layers(model) and not packed_experts(model):
         raise ValueError("model must have packed layers, got none; call quantize_model first")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model must have its weights, got some on the meta device")

@@ -1,22 +1,16 @@
 """`Linear`: a linear layer with a frozen 4-bit weight."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_fp4 import _checks
-from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._formats import NVFP4
 from torch_fp4._quantized import _NVFP4_RANGE, Quantized, quantize
-
-_GLOBAL_SCALES = ("weight_global_scale", "input_global_scale")
-_UNIT_SCALE_BYTE = {"nvfp4": 0x38, "mxfp4": 127}
+from torch_fp4.nn._packed import Device, PackedModule, check_features, frozen
 
 
-# PEFT and much other code recognise a linear layer by this base class.
-class Linear(torch.nn.Linear):
+# PEFT and much other code recognise a linear layer by its base class.
+class Linear(PackedModule, torch.nn.Linear):
     """`y = x @ w.T + bias` with `w` in "nvfp4" or "mxfp4". A new layer holds zeros.
 
     `weight` (the codes) and `weight_scale` are frozen uint8 parameters. An NVFP4 layer also has
@@ -28,7 +22,6 @@ class Linear(torch.nn.Linear):
     `input_global_scale` then takes one for each row of x.
     """
 
-    weight_global_scale: Tensor | None
     input_global_scale: Tensor | None
 
     def __init__(
@@ -39,37 +32,18 @@ class Linear(torch.nn.Linear):
         *,
         format: str,
         quantize_x: bool = False,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        block_size = _checks.parse_format(format).block_size
-        if in_features < 0 or in_features % block_size:
-            raise ValueError(
-                f"in_features must be a multiple of {block_size} for {format}, got {in_features}"
-            )
-        if dtype is not None:
-            _checks.check_float("dtype", dtype)
+        check_features("in_features", in_features, format)
         # The constructor of the base class would allocate a float weight.
         torch.nn.Module.__init__(self)
         self.in_features = in_features
         self.out_features = out_features
         self.format = format
         self.quantize_x = quantize_x
-
-        def empty(*shape: int, dtype: torch.dtype | None = torch.uint8) -> Tensor:
-            return torch.empty(shape, dtype=dtype, device=device)
-
-        # Parameters rather than buffers: DDP sends every buffer again at each step.
-        self.weight = _frozen(empty(out_features, in_features // 2))
-        self.weight_scale = _frozen(empty(out_features, in_features // block_size))
-        self.register_parameter(
-            "bias", Parameter(empty(out_features, dtype=dtype)) if bias else None
-        )
-        self.register_buffer(
-            "weight_global_scale", empty(dtype=torch.float32) if format == NVFP4.name else None
-        )
+        self._allocate((out_features, in_features), (), bias, device, dtype)
         self.register_buffer("input_global_scale", None)
-        self.reset_parameters()
 
     @classmethod
     def from_float(
@@ -79,15 +53,6 @@ class Linear(torch.nn.Linear):
         weight = float_weight(linear)
         check_finite("linear.weight", weight)
         return replacement_for(linear, quantize(weight, format, rule=rule))
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        self.weight.zero_()
-        self.weight_scale.fill_(_UNIT_SCALE_BYTE[self.format])
-        for global_scale in self.buffers():
-            global_scale.fill_(1)
-        if self.bias is not None:
-            self.bias.zero_()
 
     def forward(self, input: Tensor) -> Tensor:
         x_global_scale = None
@@ -111,47 +76,16 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}, quantize_x={self.quantize_x}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        exact = [self.weight, self.weight_scale, *self.buffers()]
-
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if result.dtype != tensor.dtype and any(tensor is each for each in exact):
-                return tensor.to(result.device)
-            return result
-
-        return super()._apply(keeping_dtype, recurse)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        typed = {"weight": torch.float4_e2m1fn_x2, "weight_scale": FORMATS[self.format].scale_dtype}
-        for name, dtype in typed.items():
-            if isinstance(given := state_dict.get(prefix + name), Tensor):
-                # torch would convert the values, where the bytes are meant.
-                if given.dtype not in (torch.uint8, dtype):
-                    raise ValueError(
-                        f"{prefix}{name} must be uint8 or {_checks.dtype_name(dtype)}, "
-                        f"got {_checks.dtype_name(given.dtype)}"
-                    )
-                state_dict[prefix + name] = given.view(torch.uint8)
-        for name in _GLOBAL_SCALES if self.format == NVFP4.name else ():
-            if isinstance(given := state_dict.get(prefix + name), Tensor):
-                state_dict[prefix + name] = self._make_room_for(name, given.float())
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def _make_room_for(self, name: str, global_scale: Tensor) -> Tensor:
+    def _fit_global_scale(self, name: str, global_scale: Tensor) -> Tensor:
         """Keeps the buffer wherever it can hold the scale, as a CUDA graph has its address."""
         held = getattr(self, name)
         if global_scale.numel() == 1:
             global_scale = global_scale.reshape(()).expand(() if held is None else held.shape)
         elif name == "input_global_scale" or global_scale.shape != (self.out_features,):
-            return global_scale  # torch reports the wrong shape
+            return global_scale
         if held is None or held.shape != global_scale.shape:
             setattr(self, name, self.weight.new_ones(global_scale.shape, dtype=torch.float32))
         return global_scale.contiguous()
-
-
-def _frozen(tensor: Tensor) -> Parameter:
-    return Parameter(tensor, requires_grad=False)
 
 
 def _global_scale_per_row(x: Tensor) -> Tensor:
@@ -193,7 +127,7 @@ def assemble(
     layer = Linear(
         2 * row_bytes, rows, bias=False, format=weight.format, quantize_x=quantize_x, device="meta"
     )
-    layer.weight, layer.weight_scale = _frozen(weight.codes), _frozen(weight.scale)
+    layer.weight, layer.weight_scale = frozen(weight.codes), frozen(weight.scale)
     layer.weight_global_scale, layer.input_global_scale = weight.global_scale, input_global_scale
     layer.register_parameter("bias", bias)
     return layer

@@ -1,0 +1,208 @@
+"""`Experts`: the gated MLPs of a mixture of experts, with frozen 4-bit weights."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_fp4 import _checks
+from torch_fp4._quantized import Quantized, quantize
+from torch_fp4.nn._float_experts import FloatExperts
+from torch_fp4.nn._linear import check_finite
+from torch_fp4.nn._packed import Device, PackedModule, check_features
+from torch_fp4.nn._routing import route
+
+_ALL = slice(None)
+
+
+class Operands(NamedTuple):
+    weight: Tensor
+    weight_scale: Tensor
+    weight_global_scale: Tensor | None
+    bias: Tensor | None
+
+
+class Projection(PackedModule):
+    """One projection of every expert. It has a global scale for each row, so all fit in place."""
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        bias: bool,
+        format: str,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.format = format
+        self._allocate(shape, shape[:2], bias, device, dtype)
+
+    def operands(self) -> Operands:
+        """The plain tensors that this process holds."""
+        return Operands(self.weight, self.weight_scale, self.weight_global_scale, self.bias)
+
+    @torch.no_grad()
+    def store(self, where: tuple[int | slice, ...], weight: Quantized) -> None:
+        codes, scale, global_scale, _ = self.operands()
+        codes[where].copy_(weight.codes)
+        scale[where].copy_(weight.scale)
+        if global_scale is not None and weight.global_scale is not None:
+            global_scale[where].copy_(weight.global_scale)
+
+    def _fit_global_scale(self, name: str, global_scale: Tensor) -> Tensor:
+        rows = self.weight.shape[:2]
+        if global_scale.shape in ((), (rows[0], 1)):
+            return global_scale.expand(rows).contiguous()
+        return global_scale
+
+
+class Experts(Module):
+    """Sends each token through its experts, and adds their results by the router's weights.
+
+    An expert is `down(swiglu(gate_up(x)))`, with weights in "nvfp4" or "mxfp4". `interleaved`,
+    `alpha`, `limit` and `up_shift` are those of `fp4::swiglu`. A new module holds zeros.
+
+    `gate_up` and `down` each hold the state of an `nn.Linear` with a first dimension for the
+    experts. `dtype` is that of the biases.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        *,
+        format: str,
+        interleaved: bool = False,
+        alpha: float = 1.0,
+        limit: float | None = None,
+        up_shift: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if num_experts < 0:
+            raise ValueError(f"num_experts must not be negative, got {num_experts}")
+        check_features("hidden_size", hidden_size, format)
+        check_features("intermediate_size", intermediate_size, format)
+        super().__init__()
+        self.num_experts = num_experts
+        self.hidden_size = hidden_size
+        self.intermediate_size = intermediate_size
+        self.format = format
+        self.interleaved = interleaved
+        self.alpha = alpha
+        self.limit = limit
+        self.up_shift = up_shift
+        options = (bias, format, device, dtype)
+        self.gate_up = Projection((num_experts, 2 * intermediate_size, hidden_size), *options)
+        self.down = Projection((num_experts, hidden_size, intermediate_size), *options)
+
+    @classmethod
+    def from_float(cls, experts: Module, format: str, *, rule: str | None = "search") -> "Experts":
+        """Quantise an experts module of transformers, which is left as it was."""
+        check_finite_experts("experts", experts)
+        return quantize_experts(experts, format, rule, share_global_scales=False)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Takes [tokens, hidden_size] and two of [tokens, k]. An index out of range adds zero."""
+        self._check(hidden_states, top_k_index, top_k_weights)
+        return self._weighted_sum(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+    def extra_repr(self) -> str:
+        names = ["num_experts", "hidden_size", "intermediate_size", "format"]
+        plain_gate = {"interleaved": False, "alpha": 1.0, "limit": None, "up_shift": 0.0}
+        names += [name for name, plain in plain_gate.items() if getattr(self, name) != plain]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _held(self) -> range:
+        """The experts whose weights this process holds."""
+        return range(self.num_experts)
+
+    def _parts(self) -> dict[str, tuple[Projection, slice]]:
+        """Where an expert's three matrices are: in which projection, and in which of its rows."""
+        half = self.intermediate_size
+        gate, up = slice(half), slice(half, None)
+        if self.interleaved:
+            gate, up = slice(0, None, 2), slice(1, None, 2)
+        return {"gate": (self.gate_up, gate), "up": (self.gate_up, up), "down": (self.down, _ALL)}
+
+    def _check(self, x: Tensor, index: Tensor, weights: Tensor) -> None:
+        _checks.check_float("hidden_states", x.dtype)
+        if x.dim() != 2 or x.shape[1] != self.hidden_size:
+            raise ValueError(
+                f"hidden_states must be [tokens, {self.hidden_size}], got {list(x.shape)}"
+            )
+        if index.dim() != 2 or index.shape[0] != x.shape[0]:
+            raise ValueError(f"top_k_index must be [{x.shape[0]}, k], got {list(index.shape)}")
+        if index.is_floating_point() or index.dtype == torch.bool:
+            raise ValueError(
+                f"top_k_index must hold integers, got {_checks.dtype_name(index.dtype)}"
+            )
+        if weights.shape != index.shape:
+            raise ValueError(
+                f"top_k_weights must be {list(index.shape)} as top_k_index is, "
+                f"got {list(weights.shape)}"
+            )
+
+    def _weighted_sum(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        """Over the experts that this process holds, which `index` counts from 0. In float32."""
+        gate_up, down = self.gate_up.operands(), self.down.operands()
+        routing = route(index, down.weight.shape[0])
+        gated = torch.ops.fp4.grouped_swiglu.default(
+            routing.dispatch(x),
+            gate_up.weight,
+            gate_up.weight_scale,
+            routing.offsets,
+            gate_up.weight_global_scale,
+            gate_up.bias,
+            format=self.format,
+            interleaved=self.interleaved,
+            alpha=self.alpha,
+            limit=self.limit,
+            up_shift=self.up_shift,
+        )
+        y = torch.ops.fp4.grouped_gemm.default(
+            gated,
+            down.weight,
+            down.weight_scale,
+            routing.offsets,
+            down.weight_global_scale,
+            down.bias,
+            format=self.format,
+        )
+        return routing.combine(y, weights)
+
+
+def check_finite_experts(name: str, module: Module) -> None:
+    for projection, weight in FloatExperts.of(module).weights.items():
+        check_finite(f"{name}.{projection}_proj", weight)
+
+
+def empty_like(source: FloatExperts, format: str, device: Device) -> Experts:
+    has_bias = bool(source.biases)
+    dtype = source.biases["down"].dtype if has_bias else None
+    return Experts(
+        *source.sizes, has_bias, format=format, device=device, dtype=dtype, **source.gate
+    )
+
+
+@torch.no_grad()
+def quantize_experts(
+    module: Module, format: str, rule: str | None, share_global_scales: bool
+) -> Experts:
+    """Each expert gets a global scale for each of its matrices, or one for gate and up."""
+    source = FloatExperts.of(module)
+    experts = empty_like(source, format, source.weights["down"].device)
+    for name, weight in source.weights.items():
+        projection = getattr(experts, name)
+        parts = [rows for owner, rows in experts._parts().values() if owner is projection]
+        for expert, matrix in enumerate(weight):
+            for rows in [_ALL] if share_global_scales else parts:
+                projection.store((expert, rows), quantize(matrix[rows], format, rule=rule))
+        if (bias := source.biases.get(name)) is not None:
+            projection.bias.copy_(bias).requires_grad_(bias.requires_grad)
+    return experts.train(module.training)

@@ -1,0 +1,97 @@
+"""The state of a module with a packed weight, which must survive casts and loading bit for bit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torch_fp4 import _checks
+from torch_fp4._formats import FORMATS, NVFP4
+
+Device = torch.device | str | int | None
+_UNIT_SCALE_BYTE = {"nvfp4": 0x38, "mxfp4": 127}
+
+
+def frozen(tensor: Tensor) -> Parameter:
+    return Parameter(tensor, requires_grad=False)
+
+
+def check_features(name: str, size: int, format: str) -> None:
+    block_size = _checks.parse_format(format).block_size
+    if size < 0 or size % block_size:
+        raise ValueError(f"{name} must be a multiple of {block_size} for {format}, got {size}")
+
+
+class PackedModule(Module):
+    format: str
+    weight: Tensor
+    weight_scale: Tensor
+    weight_global_scale: Tensor | None
+
+    def _allocate(
+        self,
+        shape: tuple[int, ...],
+        global_scale_shape: tuple[int, ...],
+        bias: bool,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        """`shape` is that of the weight's values."""
+        if dtype is not None:
+            _checks.check_float("dtype", dtype)
+        *rows, k = shape
+
+        def empty(*shape: int, dtype: torch.dtype | None = torch.uint8) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=device)
+
+        # Parameters rather than buffers: DDP sends every buffer again at each step.
+        self.weight = frozen(empty(*rows, k // 2))
+        self.weight_scale = frozen(empty(*rows, k // FORMATS[self.format].block_size))
+        self.register_parameter("bias", Parameter(empty(*rows, dtype=dtype)) if bias else None)
+        self.register_buffer(
+            "weight_global_scale",
+            empty(*global_scale_shape, dtype=torch.float32) if self.format == NVFP4.name else None,
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.weight.zero_()
+        self.weight_scale.fill_(_UNIT_SCALE_BYTE[self.format])
+        for global_scale in self.buffers():
+            global_scale.fill_(1)
+        if isinstance(self.bias, Tensor):
+            self.bias.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        exact = [self.weight, self.weight_scale, *self.buffers()]
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype != tensor.dtype and any(tensor is each for each in exact):
+                return tensor.to(result.device)
+            return result
+
+        return super()._apply(keeping_dtype, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        typed = {"weight": torch.float4_e2m1fn_x2, "weight_scale": FORMATS[self.format].scale_dtype}
+        for name, dtype in typed.items():
+            if isinstance(given := state_dict.get(prefix + name), Tensor):
+                # torch would convert the values, where the bytes are meant.
+                if given.dtype not in (torch.uint8, dtype):
+                    raise ValueError(
+                        f"{prefix}{name} must be uint8 or {_checks.dtype_name(dtype)}, "
+                        f"got {_checks.dtype_name(given.dtype)}"
+                    )
+                state_dict[prefix + name] = given.view(torch.uint8)
+        for name in self._buffers if self.format == NVFP4.name else ():
+            if isinstance(given := state_dict.get(prefix + name), Tensor):
+                state_dict[prefix + name] = self._fit_global_scale(name, given.float())
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _fit_global_scale(self, name: str, global_scale: Tensor) -> Tensor:
+        """What to load into the buffer of this name. torch reports a shape that is still wrong."""
+        return global_scale
