@@ -20,7 +20,7 @@ from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
 fp4 = torch.ops.fp4
-# M alone chooses the route.
+# M alone chooses the route, unless batch invariance is on.
 each_route = pytest.mark.parametrize("m", [3, 19], ids=["direct", "blocked"])
 each_rule = pytest.mark.parametrize(
     ("format", "rule"), [(format, rule) for format in FORMATS for rule in reference.RULES[format]]
