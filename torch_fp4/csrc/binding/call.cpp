@@ -1,5 +1,7 @@
 #include "binding/call.h"
 
+#include <pthread.h>
+
 #include <stdexcept>
 
 #include "cpu/backend.h"
@@ -22,14 +24,19 @@ constexpr bool kWithGpu = true;
 constexpr bool kWithGpu = false;
 #endif
 
+// GNU OpenMP's threads do not survive a fork, and a child that gives them work waits forever.
+bool threads_are_lost = false;
+
 void parallel_for(int64_t count, int64_t grain, cpu::Context::Body body, void* state) {
+  [[maybe_unused]] static const int watching =
+      pthread_atfork(nullptr, nullptr, [] { threads_are_lost = true; });
   check(torch_parallel_for(0, count, grain, body, state), "run a parallel loop");
 }
 
 cpu::Context cpu_context(Scratch& scratch) {
   uint32_t threads;
   check(torch_get_num_threads(&threads), "count its threads");
-  return {int(threads), parallel_for, scratch};
+  return {threads_are_lost ? 1 : int(threads), parallel_for, scratch};
 }
 
 }  // namespace
