@@ -1,0 +1,136 @@
+"""Calls every CUDA kernel on ragged shapes, for tools/sanitize.py to watch.
+
+Inputs are made on the CPU and results copied back, so the only kernels that run are ours, and
+initcheck sees any byte of a result that was not written.
+"""
+
+import argparse
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_fp4 import _plan
+from torch_fp4._bench.runner import describe_plan
+from torch_fp4._testing import reference
+from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
+
+# Longer than a ring of stages, and ends inside a stage and inside a warp's share.
+K = 1184
+FORMATS = tuple(reference.SCALE_LAYOUTS)
+KINDS: list[dict[str, Any]] = [
+    *({"x": x, "quantize_x": False} for x in X_KINDS),
+    *({"x": x, "quantize_x": True} for x in FLOAT_KINDS),
+]
+
+Product = tuple[str, Case]  # the plan to force, if any
+
+
+def serves(plan: str, case: Case, card: _plan.Card) -> bool:
+    with _plan.force(plan):
+        return set(plan.split()) <= set(describe_plan(case, card).split())
+
+
+def ragged_case(kernel: str, format: str) -> Case:
+    """One tile and a little more, in both directions."""
+    tile = dict(word.split("=") for word in kernel.split()[1:])
+    m = int(tile["tokens"]) + 3 if tile else 1
+    case = Case(format, m, int(tile.get("rows", 128)) + 6, K, w_global_scale="row", bias="row")
+    return dataclasses.replace(case, quantize_x="fp8" in kernel)
+
+
+def plain_products(kernel: str, in_depth: bool) -> Iterator[Product]:
+    """Not all can be served. What does not depend on the tile is left to one `in_depth`."""
+    for format in FORMATS:
+        vary = partial(dataclasses.replace, ragged_case(kernel, format))
+        layouts = itertools.cycle(reference.SCALE_LAYOUTS[format])
+        layouts_per_kind = len(reference.SCALE_LAYOUTS[format]) if kernel == "gemv" else 1
+        # A kernel that reads x by itself is compiled for each kind.
+        for x_pass, kind in itertools.product((0, 1) if in_depth else (0,), KINDS):
+            for layout in itertools.islice(layouts, layouts_per_kind):
+                case = vary(w_scale_layout=layout, x_scale_layout=layout, **kind)
+                yield f"{kernel} x_pass={x_pass}", case
+        yield f"{kernel} k_split=1 x_pass=1", vary(out_dtype=torch.float32)
+        yield f"{kernel} k_split={8 if format == 'nvfp4' else 3}", vary(n=vary().n - 1)
+        if format == "mxfp4":
+            yield f"{kernel} share_x=1", vary(w_scale_layout="blocked")
+        if format == "mxfp4" and in_depth:  # more tiles than multiprocessors
+            yield kernel, vary(m=max(1, vary().m - 6), k=288, slices=70)
+
+
+def grouped_and_gated(case: Case) -> Iterator[Case]:
+    """A group of over a tile, an empty one, a short one, and rows that belong to none."""
+    vary = partial(dataclasses.replace, case)
+    yield vary(m=case.m + 3, group_sizes=(case.m, 0, 1), n=case.n - 1)
+    yield vary(gate="halves")
+    yield vary(m=case.m + 3, group_sizes=(1, 0, case.m), gate="gpt-oss")
+
+
+def products(card: _plan.Card) -> Iterator[Product]:
+    kernels = _plan.kernels(card)
+    last_of_each_family = {kernel.split()[0]: kernel for kernel in kernels}.values()
+    for kernel, format in zip(kernels, itertools.cycle(FORMATS)):
+        plain = plain_products(kernel, kernel in last_of_each_family)
+        yield from ((plan, case) for plan, case in plain if serves(plan, case, card))
+        if not (case := ragged_case(kernel, format)).quantize_x:
+            plans = [f"{kernel} k_split={split}" for split in (3, 1)]
+            plans = [plan for plan in plans if serves(plan, case, card)] or [kernel]
+            yield from zip(itertools.cycle(plans), grouped_and_gated(case))
+    # Rows that end inside a piece of 32 codes, shuffled codes, and no sum at all.
+    for kind in KINDS:
+        yield "", Case("nvfp4", 5, 21, K - 16, 2, **kind)
+    yield "", Case("mxfp4", 5, 48, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
+    yield "", Case("mxfp4", 5, 21, 0, bias="row")
+
+
+def multiply(plan: str, case: Case, device: str) -> Tensor:
+    operands = case.build()
+    arguments = operands.arguments().items()
+    moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in arguments}
+    with _plan.force(plan) if plan else nullcontext():
+        result: Tensor = operands.op(**moved)
+    return result.cpu()
+
+
+def convert(format: str, dtype: torch.dtype, layout: str, rule: str | None, device: str) -> Tensor:
+    x = torch.randn(2, 131, 11 * reference.BLOCK_SIZE[format]).to(dtype).to(device)
+    global_scale = (torch.rand(2, 131) + 0.5).to(device)
+    pair = torch.ops.fp4.quantize(x, format, global_scale, rule=rule, scale_layout=layout)
+    options = {"format": format, "scale_layout": layout, "dtype": dtype}
+    values: Tensor = torch.ops.fp4.dequantize(*pair, global_scale, **options)
+    pair[1].cpu()  # dequantize does not read the padding of the scales
+    return values.cpu()
+
+
+def calls(card: _plan.Card) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
+    for plan, case in products(card):
+        yield f"{plan or 'as planned'}: {case}", partial(multiply, plan, case)
+    for format in FORMATS:
+        choices = itertools.product(FLOAT_KINDS.values(), (None, "search"))
+        layouts = itertools.cycle(reference.SCALE_LAYOUTS[format])
+        for (dtype, rule), layout in zip(choices, layouts, strict=False):
+            name = f"conversions: {format} {dtype} {layout} {rule or 'default'}"
+            yield name, partial(convert, format, dtype, layout, rule)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--match", default="", help="only the calls whose names contain this")
+    parser.add_argument("--part", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    chosen = [each for each in calls(_plan.current_card()) if arguments.match in each[0]]
+    index, count = arguments.part
+    for name, call in chosen[index::count]:
+        # Before the call, so that a tool's report follows the name that it belongs to.
+        print(f"call {name}", flush=True)
+        call("cuda")
+
+
+if __name__ == "__main__":
+    main()
