@@ -131,6 +131,8 @@ def test_blocks_of_zeros_get_finite_scales(device, format, rule):
 def test_no_tokens(device, format):
     """sgl-project/sglang 38773"""
     assert unit(Case(format, 0, 24, 2880), device).run().shape == (0, 24)
+    experts = Case(format, 4, 24, 64, group_sizes=(0, 3, 0, 1))
+    check_unit_and_random(experts, device)
 
 
 @each_format

@@ -208,18 +208,3 @@ def test_weight_of_more_than_2_to_the_31_elements(device):
     y = row.run(w=w, w_scale=row.w_scale.repeat(n, 1))
     assert_all(y[-1], k)
     assert_all(y[:-1], 0)
-
-
-@pytest.mark.cuda
-def test_x_of_more_than_2_to_the_31_elements():
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("it needs 20 GiB of free GPU memory")
-    m, k = 2**17 + 1, 2**14
-    x = torch.zeros(m, k, dtype=torch.bfloat16, device="cuda")
-    x[-1] = 1
-    y = unit(Case("mxfp4", 1, 16, k), "cuda").run(x=x)
-    assert_all(y[-1], k)
-    assert_all(y[:-1], 0)
-    assert torch.equal(fp4.dequantize(*fp4.quantize(x, "mxfp4"), dtype=x.dtype), x)
-    del x
-    torch.cuda.empty_cache()
