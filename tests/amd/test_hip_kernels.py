@@ -11,9 +11,10 @@ import mmap
 import pytest
 import torch
 from test_contest import MM_SHAPES, mm_problem
+from test_grouped_and_gated import run_on_dirty_memory
 from vocabulary import KINDS, assert_equal, each_of, run_into
 
-from torch_fp4 import _native, _plan, contest
+from torch_fp4 import _native, _plan, batch_invariant, contest
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
@@ -49,7 +50,11 @@ def pairings():
                     yield pytest.param(kernel, case, id=f"{kernel}-{format}-{name}")
 
 
-each_pairing = pytest.mark.parametrize(("kernel", "case"), list(pairings()))
+PAIRINGS = list(pairings())
+each_pairing = pytest.mark.parametrize(("kernel", "case"), PAIRINGS)
+each_weight_only_pairing = pytest.mark.parametrize(
+    ("kernel", "case"), [each for each in PAIRINGS if each.id.endswith("-bfloat16")]
+)
 
 
 def tile_of(kernel):
@@ -64,7 +69,7 @@ def run_forced(plan, operands, **overrides):
 
 
 def test_every_kernel_has_a_pairing():
-    assert {pairing.values[0] for pairing in pairings()} == set(_plan.kernels(CARD))
+    assert {pairing.values[0] for pairing in PAIRINGS} == set(_plan.kernels(CARD))
 
 
 @each_pairing
@@ -94,6 +99,39 @@ def test_shuffled_weight_and_nan_scale(kernel, case):
     result = run_forced(kernel, operands)
     assert result[:, 17].isnan().all()
     operands.assert_close(result)
+
+
+@each_weight_only_pairing
+@pytest.mark.parametrize("gate", [None, "halves"])
+def test_ragged_groups(kernel, case, gate):
+    """Groups of two tiles, one and none, on both sides of the 64 that a wave takes at a time."""
+    tokens, rows = tile_of(kernel)
+    sizes = (0, tokens + 1, *[0] * 61, 2, tokens, 0)
+    shape = {"m": sum(sizes) + tokens + 2, "n": rows + 6, "k": 160, "group_sizes": sizes}
+    case = dataclasses.replace(case, gate=gate, w_global_scale="row", bias="row", **shape)
+    operands = case.build(DEVICE)
+    with _plan.force(kernel):
+        operands.assert_close(run_on_dirty_memory(operands))
+
+
+@pytest.mark.parametrize("gate", ["halves", "gpt-oss"])
+def test_gate_follows_the_sum_of_split_k(gate):
+    case = Case("nvfp4", 3, 38, 1184, gate=gate, w_global_scale="row", bias="row")
+    operands = case.build(DEVICE)
+    operands.assert_close(run_forced("bf16 x=bfloat16 rows=32 tokens=16 k_split=2", operands))
+
+
+@pytest.mark.parametrize("format", reference.BLOCK_SIZE)
+@each_of(KINDS)
+def test_batch_invariance_leaves_only_plans_with_equal_bits(format, kind):
+    operands = Case(format, 2, 16, 1184, out_dtype=torch.float32, **kind).build(DEVICE)
+    operands.w_scale[:, ::3] -= 12  # or MXFP4's sums would be exact in any order
+    with batch_invariant():
+        usual = operands.run()
+        for kernel in _plan.kernels(CARD):
+            with _plan.force(f"{kernel} k_split=2"):
+                assert_equal(operands.run(), usual)
+    operands.assert_close(usual)
 
 
 @pytest.mark.parametrize("k", [16, 48, 144])
@@ -131,14 +169,23 @@ def test_fused_quantiser_chooses_every_scale_as_the_reference_does():
     assert_equal(result.double(), reference.dequantize(*reference.quantize(x, "mxfp4"), "mxfp4"))
 
 
+def forbid_page(address):
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), 1, 0) == 0
+
+
 def before_a_guard_page(tensor):
     """A copy that ends where unreadable memory begins."""
     size = tensor.nbytes
     readable = -size // mmap.PAGESIZE * -mmap.PAGESIZE
     memory = mmap.mmap(-1, readable + mmap.PAGESIZE)
     copy = torch.frombuffer(memory, dtype=torch.uint8)[readable - size : readable]
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(copy.data_ptr() + size), 1, 0) == 0
+    forbid_page(copy.data_ptr() + size)
     return copy.copy_(tensor.flatten().view(torch.uint8)).view(tensor.dtype).view(tensor.shape)
+
+
+def guarded_arguments(operands):
+    arguments = operands.arguments().items()
+    return {name: before_a_guard_page(t) for name, t in arguments if torch.is_tensor(t)}
 
 
 @on_model
@@ -146,12 +193,23 @@ def before_a_guard_page(tensor):
 def test_nothing_is_touched_past_a_tensors_end(kernel, case):
     k = 176 if case.format == "nvfp4" and "staged" in kernel else 160
     operands = dataclasses.replace(case, m=3, n=7, k=k, w_global_scale="row", bias="row").build()
-    arguments = operands.arguments().items()
-    guarded = {name: before_a_guard_page(t) for name, t in arguments if torch.is_tensor(t)}
     out = before_a_guard_page(torch.empty(3, 7))
     with _plan.force(kernel):
-        run_into(out, operands, **guarded)
+        run_into(out, operands, **guarded_arguments(operands))
     operands.assert_close(out)
+
+
+@on_model
+@pytest.mark.parametrize("x", ["bfloat16", "float32"])
+@pytest.mark.parametrize("spare_rows", [0, 20])
+def test_an_empty_groups_weights_are_not_read(x, spare_rows):
+    k = mmap.PAGESIZE // 16  # a page for each group
+    options = {"x": x, "gate": "halves", "w_global_scale": "row", "bias": "row"}
+    operands = Case("nvfp4", 5 + spare_rows, 32, k, group_sizes=(0, 2, 0, 3, 0), **options).build()
+    guarded = guarded_arguments(operands)
+    for empty in guarded["w"][::2]:
+        forbid_page(empty.data_ptr())
+    operands.assert_close(operands.run(**guarded))
 
 
 @on_model

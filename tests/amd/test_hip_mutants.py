@@ -1,4 +1,4 @@
-"""Breaks the scaled kernels, one line at a time, to show that the wavefront model notices."""
+"""Breaks the kernels, one line at a time, to show that the wavefront model notices."""
 
 import pytest
 import simulate
@@ -17,16 +17,23 @@ FAULTS = {
     "barrier before the sums": ("gemm/kernel.h", "__syncthreads();  // the sums take", "//"),
     "wait for the copies": ("gemm/feeds.h", "{ wait_for_copies(); }", "{}"),
 }
+# Only the bf16 kernels have these lines.
+GROUP_FAULTS = {
+    "scan of the groups": ("gemm/groups.h", "tile -= from_lane(end_tile, kWaveSize - 1);", ""),
+    "rows of a gate": ("gemm/kernel.h", "p.stored_row(std::min", "(std::min"),
+}
 
 PROGRAM = """
     from torch_fp4 import _plan
     from torch_fp4._testing.cases import Case
 
-    operands = Case("mxfp4", 3, 32, 1536, quantize_x=True).build()
+    dense = Case("mxfp4", 3, 32, 1536, quantize_x=True)
+    grouped = Case("mxfp4", 6, 8, 32, group_sizes=(2, *[0] * 63, 3), gate="halves")
     try:
-        for kernel in _plan.kernels(_plan.CARDS["mi355x"]):
-            with _plan.force(f"{kernel} k_split=1"):
-                operands.assert_close(operands.run())
+        for operands in (dense.build(), grouped.build()):
+            for kernel in _plan.kernels(_plan.CARDS["mi355x"]):
+                with _plan.force(f"{kernel} k_split=1"):
+                    operands.assert_close(operands.run())
         print("right")
     except AssertionError as error:
         print(error)
@@ -43,9 +50,10 @@ def mutant(name, header, old, new):
     copy.write_text(text.replace(old, new))
 
     whole = simulate.library("gfx950")
-    source, _ = whole.objects.pop("gfx950/gemm_scaled.hip.o")
+    unit = "bf16" if name in GROUP_FAULTS else "scaled"
+    source, _ = whole.objects.pop(f"gfx950/gemm_{unit}.hip.o")
     command = [*simulate.kernel_command("gfx950", f"-I{simulate.FOLDER / folder}"), "-O0"]
-    objects = {f"{folder}/gemm_scaled.o": (source, command)} | whole.objects
+    objects = {f"{folder}/gemm.o": (source, command)} | whole.objects
     return simulate.make(build.Library(f"{folder}.so", whole.linker, objects))
 
 
@@ -55,7 +63,7 @@ def test_a_harmless_change_passes(fresh_python):
     assert fresh_python(PROGRAM, TORCH_FP4_LIBRARY=str(library)) == "right"
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FAULTS | GROUP_FAULTS)
 def test_a_fault_is_caught(fresh_python, fault):
-    library = mutant(fault, *FAULTS[fault])
+    library = mutant(fault, *(FAULTS | GROUP_FAULTS)[fault])
     assert "elements are wrong" in fresh_python(PROGRAM, TORCH_FP4_LIBRARY=str(library))

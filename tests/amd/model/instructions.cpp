@@ -62,7 +62,37 @@ Float4 mfma_bf16(Vector a, Vector b, Float4 c) {
   return mine.sums;
 }
 
+struct Exchange {
+  int value, source = 0;
+  uint64_t result = 0;
+
+  static Exchange& of(void* lane) { return *static_cast<Exchange*>(lane); }
+};
+
+void permute(void* const (&lanes)[kLanes]) {
+  for (void* lane : lanes)
+    Exchange::of(lane).result = Exchange::of(lanes[Exchange::of(lane).source]).value;
+}
+
+void vote(void* const (&lanes)[kLanes]) {
+  uint64_t mask = 0;
+  for (int l = 0; l < kLanes; ++l) mask |= uint64_t(Exchange::of(lanes[l]).value) << l;
+  for (void* lane : lanes) Exchange::of(lane).result = mask;
+}
+
 }  // namespace
+
+int __builtin_amdgcn_ds_bpermute(int byte_address, int value) {
+  Exchange mine = {value, byte_address >> 2 & (kLanes - 1)};
+  model::join_wave(permute, &mine);
+  return mine.result;
+}
+
+uint64_t __builtin_amdgcn_ballot_w64(bool condition) {
+  Exchange mine = {condition};
+  model::join_wave(vote, &mine);
+  return mine.result;
+}
 
 void __builtin_amdgcn_s_waitcnt(int counters) {
   constexpr int kVmcntBits = 0xC00F;

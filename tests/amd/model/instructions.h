@@ -27,6 +27,12 @@ inline void __builtin_amdgcn_sched_barrier(int) {}
 // The kernels use it on values that all lanes of a wave share.
 inline int __builtin_amdgcn_readfirstlane(int value) { return value; }
 
+int __builtin_amdgcn_ds_bpermute(int byte_address, int value);
+inline int __builtin_amdgcn_readlane(int value, int lane) {
+  return __builtin_amdgcn_ds_bpermute(4 * lane, value);
+}
+uint64_t __builtin_amdgcn_ballot_w64(bool condition);
+
 void __builtin_amdgcn_s_waitcnt(int counters);
 void __builtin_amdgcn_global_load_lds(void* from, void* wave_target, int bytes, int offset,
                                       int cache);

@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(kBlockThreads) dequantize_kernel(Cells cells, 
     const uint8_t scale = d.codes.scales.at(slice, row, first / block_size(kFormat));
     const float factor = decode_scale(kFormat, scale) * d.codes.global_scale.at(slice, row);
     const int64_t index = (slice * d.rows + row) * d.k + first;
-    store_four(d.out, d.out_dtype, index, decode_four(codes) * factor);
-    store_four(d.out, d.out_dtype, index + 4, decode_four(codes >> 16) * factor);
+    store_floats<4>(d.out, d.out_dtype, index, decode_four(codes) * factor);
+    store_floats<4>(d.out, d.out_dtype, index + 4, decode_four(codes >> 16) * factor);
   });
 }
 

@@ -11,7 +11,8 @@ namespace fp4::hip {
 void launch_scaled(const Product&, const Plan&, const Epilogue&, Scratch&, hipStream_t);
 void launch_bf16(const Product&, const Plan&, const Epilogue&, Scratch&, hipStream_t);
 
-// Finishes a product from its [slices, k_split, m, partial_columns] partial sums.
+// Finishes a product from its [slices, k_split, m, partial_columns] partial sums. With none, it
+// serves a product that has no weights, grouped or not.
 void launch_reduce(const Product&, const float* partials, int k_split, hipStream_t);
 
 void launch_quantize(const Quantization&, hipStream_t);

@@ -24,15 +24,33 @@ constexpr double kStoreCycles = 150;     // for 16 by 16 results
 
 bool is_w4a4(const Product& p) { return p.quantize_x || p.x.dtype == Dtype::e2m1; }
 
+bool fits_scaled_unit(const Product& p, const Card& card) {
+  return has_unit(card, Unit::scaled) && p.format == Format::mxfp4 && is_w4a4(p);
+}
+
+// Unless k is divided, every tile adds a row's steps one by one in their order. The two units
+// round differently, and the fused quantiser may flush subnormals that the staging pass keeps.
+bool is_batch_invariant(const Variant& variant, const Product& p, const Card& card) {
+  const bool scaled = variant.unit == Unit::scaled;
+  return !variant.tile.waves_split_k && scaled == fits_scaled_unit(p, card) &&
+         !(scaled && variant.feed == Feed::bfloat16);
+}
+
 bool can_serve(const Variant& variant, const Product& p, const Card& card) {
   const bool scaled = variant.unit == Unit::scaled;
-  if (!has_unit(card, variant.unit)) return false;
-  if (scaled && !(p.format == Format::mxfp4 && is_w4a4(p))) return false;
+  if (scaled && !fits_scaled_unit(p, card)) return false;
+  if (p.batch_invariant && !is_batch_invariant(variant, p, card)) return false;
   if (variant.feed == Feed::staged) return true;
   if (p.k % kPieceK != 0) return false;
   if (variant.feed == Feed::packed) return p.x.dtype == Dtype::e2m1;
   // The conversion instruction divides by powers of two only, and so by no global scale.
   return p.x.dtype == Dtype::bfloat16 && p.quantize_x == scaled && !p.x.global_scale.data;
+}
+
+// Each group, and the rows past the last, may end in a tile of one token.
+int64_t count_token_tiles(const Product& p, int tile_size) {
+  const int64_t runs = p.grouped ? std::min(p.slices + 1, p.m) : 1;
+  return runs + (p.m - runs) / tile_size;
 }
 
 Plan make_plan(const Variant& variant, const Product& p, int k_split) {
@@ -41,9 +59,10 @@ Plan make_plan(const Variant& variant, const Product& p, int k_split) {
   const int parts = !is_wide || p.x.dtype == Dtype::bfloat16 ? 1
                     : p.x.dtype == Dtype::float16            ? 2
                                                              : 3;
-  const int64_t token_tiles = ceil_div(p.m, tile.tokens), row_tiles = ceil_div(p.n, tile.rows);
+  const int64_t token_tiles = count_token_tiles(p, tile.tokens);
+  const int64_t row_tiles = ceil_div(p.n, tile.rows);
   const int64_t stages = ceil_div(parts * ceil_div(p.k, kStepK), tile.steps);
-  const int64_t blocks = p.slices * token_tiles * row_tiles * k_split;
+  const int64_t blocks = x_slices(p) * token_tiles * row_tiles * k_split;
   return {variant, parts, token_tiles, row_tiles, stages, k_split, blocks};
 }
 
@@ -77,12 +96,13 @@ double estimate_cycles(const Plan& plan, const Product& p, const Card& card) {
   const double waiting = rounds * (plan.stages_per_block() * kMemoryLatency + stage + stores);
 
   const double memory_rate = kMemoryBytesPerCycle * card.compute_units;
-  const double slices = p.slices;
-  double cycles = std::max({busy, waiting, slices * p.n * p.k / 2 / memory_rate});
+  const double weights = p.grouped ? std::min(p.slices, p.m) : p.slices;
+  const double tokens = p.grouped ? plan.token_tiles * tile.tokens : p.slices * p.m;
+  double cycles = std::max({busy, waiting, weights * p.n * p.k / 2 / memory_rate});
   if (plan.variant.feed == Feed::staged)
-    cycles += kExtraLaunch + slices * p.m * p.k * 2 * plan.parts / memory_rate;
+    cycles += kExtraLaunch + tokens * p.k * 2 * plan.parts / memory_rate;
   if (plan.k_split > 1)
-    cycles += kExtraLaunch + slices * p.m * p.n * plan.k_split * 2 * sizeof(float) / memory_rate;
+    cycles += kExtraLaunch + tokens * p.n * plan.k_split * 2 * sizeof(float) / memory_rate;
   return cycles;
 }
 
@@ -97,11 +117,13 @@ std::atomic<Forced> forced_plan;
 Plan choose_plan(const Product& p, const Card& card) {
   const Forced forced = forced_plan.load(std::memory_order_relaxed);
   const bool obeys = forced.variant >= 0 && can_serve(kVariants[forced.variant], p, card);
+  // With groups, the second launch would have to search the offsets for every token.
+  const int max_split = p.grouped || p.batch_invariant ? 1 : kMaxSplit;
   Plan best = {};
   double least = std::numeric_limits<double>::infinity();
   for (const Variant& variant : kVariants) {
     if (obeys ? variant != kVariants[forced.variant] : !can_serve(variant, p, card)) continue;
-    for (int k_split = 1; k_split <= kMaxSplit; ++k_split) {
+    for (int k_split = 1; k_split <= max_split; ++k_split) {
       const Plan plan = make_plan(variant, p, k_split);
       if (k_split > plan.stages || plan.blocks > kMaxBlocks) break;
       if ((k_split - 1) * plan.stages_per_block() >= plan.stages) continue;  // an empty block

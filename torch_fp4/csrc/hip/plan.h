@@ -77,17 +77,22 @@ inline constexpr Variant kVariants[] = {
     {Unit::bf16, Feed::staged, {128, 128, 1, false}},
 };
 
+// All groups share one x.
+constexpr int64_t x_slices(const Product& p) { return p.grouped ? 1 : p.slices; }
+
 struct Plan {
   Variant variant;
   int parts;  // the bfloat16 values whose sum is one element of x; each repeats the weight's step
-  int64_t token_tiles, row_tiles, stages;
+  int64_t token_tiles;  // in a slice of x; with groups, the most that any offsets could need
+  int64_t row_tiles, stages;
   int k_split;  // blocks that share a tile; above 1, a second launch adds their sums
   int64_t blocks;
 
   constexpr int64_t stages_per_block() const { return ceil_div(stages, k_split); }
 };
 
-// The forced plan if it can serve the product, or else the one with the lowest estimate. k > 0.
+// The forced plan if it can serve the product, or else the one with the lowest estimate.
+// The product has weights: k > 0 and slices > 0.
 Plan choose_plan(const Product& p, const Card& card);
 
 // For example "scaled x=bfloat16 rows=64 tokens=16".

@@ -5,8 +5,16 @@
 namespace fp4::hip {
 namespace {
 
+// Clamping an offset never moves it to the other side of a token that no earlier group has.
+FP4_DEVICE int64_t group_of(const Product& p, int64_t token) {
+  int64_t group = 0;
+  while (group < p.slices && p.offsets[group] <= token) ++group;
+  return group;
+}
+
 __global__ void __launch_bounds__(kBlockThreads)
-    reduce_kernel(Cells cells, const float* partials, int k_split, Epilogue epilogue) {
+    reduce_kernel(Cells cells, const float* partials, int k_split, Product p) {
+  const Epilogue epilogue(p);
   const int64_t n = 4 * cells.per_row;
   cells.with_mine([&](int64_t slice, int64_t token, int64_t cell) {
     const int64_t first = 4 * cell;
@@ -15,6 +23,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll 4
     for (int split = 0; split < k_split; ++split, row += cells.rows * n)
       sums += load<Floats>(row + first);
+    if (p.grouped) slice = group_of(p, token);
+    if (slice == p.slices) return epilogue.clear(token, first);
     epilogue(epilogue.columns(slice, first), token, sums);
   });
 }
@@ -22,8 +32,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void launch_reduce(const Product& p, const float* partials, int k_split, hipStream_t stream) {
-  const Cells cells = {p.slices, p.m, partial_columns(p) / 4};
-  launch_cells(reduce_kernel, cells, stream, partials, k_split, Epilogue(p));
+  const Cells cells = {x_slices(p), p.m, partial_columns(p) / 4};
+  launch_cells(reduce_kernel, cells, stream, partials, k_split, p);
 }
 
 }  // namespace fp4::hip

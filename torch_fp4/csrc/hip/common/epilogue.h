@@ -1,4 +1,4 @@
-// From sums to results, four neighbours at a time: global scales, bias, and the one rounding.
+// From sums to results, four neighbours at a time: global scales, bias, gate and one rounding.
 #pragma once
 
 #include "hip/common/pieces.h"
@@ -23,10 +23,15 @@ FP4_DEVICE Words2 round_four(Floats values, Dtype dtype) {
   return Words2{bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
 }
 
-// To elements `index` to `index + 3` of `data`.
-FP4_DEVICE void store_four(void* data, Dtype dtype, int64_t index, Floats values) {
-  if (dtype == Dtype::float32) return store(static_cast<float*>(data) + index, values);
-  store(static_cast<uint16_t*>(data) + index, round_four(values, dtype));
+// The first kCount values, to the elements of `data` from `index` on.
+template <int kCount>
+FP4_DEVICE void store_floats(void* data, Dtype dtype, int64_t index, Floats values) {
+  if (dtype == Dtype::float32) {
+    __builtin_memcpy(static_cast<float*>(data) + index, &values, kCount * sizeof(float));
+  } else {
+    const Words2 halves = round_four(values, dtype);
+    __builtin_memcpy(static_cast<uint16_t*>(data) + index, &halves, kCount * sizeof(uint16_t));
+  }
 }
 
 // Rows of partial sums are padded to whole fours.
@@ -34,17 +39,13 @@ constexpr int64_t partial_columns(const Product& p) { return round_up(p.n, 4); }
 
 class Epilogue {
  public:
-  explicit Epilogue(const Product& p)
-      : m_(p.m),
-        n_(p.n),
-        w_scale_(p.w.global_scale),
-        x_scale_(p.x.global_scale),
-        bias_(p.bias),
-        out_(p.out) {}
+  FP4_INLINE explicit Epilogue(const Product& p) : p_(p) {}
 
   // Stores the bare sums, as contiguous float32 slices.
-  Epilogue(const Product& p, void* partials)
-      : m_(p.m), n_(partial_columns(p)), out_{partials, Dtype::float32, m_ * n_, n_, 1} {}
+  Epilogue(const Product& p, void* partials) {
+    p_.n = partial_columns(p);
+    p_.out = {partials, Dtype::float32, p.m * p_.n, p_.n, 1};
+  }
 
   // What four weight rows add to the results of every token.
   struct Columns {
@@ -54,47 +55,55 @@ class Epilogue {
 
   FP4_DEVICE Columns columns(int64_t slice, int64_t first) const {
     Columns result = {slice, first, {1, 1, 1, 1}, {}};
-    const auto column = [&](int i) { return std::min(first + i, n_ - 1); };
-    if (w_scale_.data) {
+    const auto row = [&](int i) { return p_.stored_row(std::min(first + i, p_.n - 1)); };
+    if (p_.w.global_scale.data) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) result.scale[i] = w_scale_.at(slice, column(i));
+      for (int i = 0; i < 4; ++i) result.scale[i] = p_.w.global_scale.at(slice, row(i));
     }
-    if (bias_.data) {
+    if (p_.bias.data) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) result.bias[i] = bias_at(bias_.index(slice, 0, column(i)));
+      for (int i = 0; i < 4; ++i) result.bias[i] = bias_at(p_.bias.index(slice, 0, row(i)));
     }
     return result;
   }
 
-  // Results beyond the edges are dropped.
+  // Columns beyond the edge are dropped.
   FP4_DEVICE void operator()(const Columns& columns, int64_t token, Floats sums) const {
-    if (token >= m_) return;
-    const Floats values = sums * columns.scale * x_scale_.at(columns.slice, token) + columns.bias;
-    const int64_t index = out_.index(columns.slice, token, columns.first);
-    if (out_.column_stride == 1 && columns.first + 4 <= n_)
-      return store_four(out_.data, out_.dtype, index, values);
-#pragma unroll 1
-    for (int i = 0; i < std::min<int64_t>(n_ - columns.first, 4); ++i)
-      store_one(index + i * out_.column_stride, values[i]);
+    const auto [slice, first, scale, bias] = columns;
+    const Floats values = sums * scale * p_.x.global_scale.at(slice, token) + bias;
+    if (!p_.gate) return store_results<4>(slice, token, first, p_.n, values);
+    const Floats gated = {p_.gate(values[0], values[1]), p_.gate(values[2], values[3])};
+    store_results<2>(slice, token, first / 2, p_.n / 2, gated);
+  }
+
+  // Zeroes what four weight rows would give a token that is in no group.
+  FP4_DEVICE void clear(int64_t token, int64_t first) const {
+    if (!p_.gate) return store_results<4>(0, token, first, p_.n, Floats{});
+    store_results<2>(0, token, first / 2, p_.n / 2, Floats{});
   }
 
  private:
   FP4_DEVICE float bias_at(int64_t index) const {
-    if (bias_.dtype == Dtype::float32) return static_cast<const float*>(bias_.data)[index];
-    const uint32_t bits = static_cast<const uint16_t*>(bias_.data)[index];
-    return bias_.dtype == Dtype::float16 ? to_float<Dtype::float16>(bits)
-                                         : to_float<Dtype::bfloat16>(bits);
+    const auto& bias = p_.bias;
+    if (bias.dtype == Dtype::float32) return static_cast<const float*>(bias.data)[index];
+    const uint32_t bits = static_cast<const uint16_t*>(bias.data)[index];
+    return bias.dtype == Dtype::float16 ? to_float<Dtype::float16>(bits)
+                                        : to_float<Dtype::bfloat16>(bits);
   }
 
-  FP4_DEVICE void store_one(int64_t index, float value) const {
-    if (out_.dtype == Dtype::float32) return store(static_cast<float*>(out_.data) + index, value);
-    static_cast<uint16_t*>(out_.data)[index] = round_four(Floats{value}, out_.dtype)[0];
+  template <int kCount>
+  FP4_DEVICE void store_results(int64_t slice, int64_t token, int64_t first, int64_t end,
+                                Floats values) const {
+    const auto& out = p_.out;
+    const int64_t index = out.index(slice, token, first);
+    if (out.column_stride == 1 && first + kCount <= end)
+      return store_floats<kCount>(out.data, out.dtype, index, values);
+#pragma unroll 1
+    for (int i = 0; i < std::min<int64_t>(end - first, kCount); ++i)
+      store_floats<1>(out.data, out.dtype, index + i * out.column_stride, Floats{values[i]});
   }
 
-  int64_t m_, n_;
-  GlobalScale w_scale_, x_scale_;
-  FloatView<const void> bias_;
-  FloatView<void> out_;
+  Product p_;
 };
 
 }  // namespace fp4::hip

@@ -21,6 +21,28 @@ FP4_DEVICE int lane() { return threadIdx.x % kWaveSize; }
 // In a scalar register, so that a branch on it masks no lane.
 FP4_DEVICE int wave() { return __builtin_amdgcn_readfirstlane(threadIdx.x / kWaveSize); }
 
+// All lanes must take part in these four. `source` is the same in each, and so is the result.
+FP4_DEVICE uint32_t from_lane(uint32_t value, int source) {
+  return __builtin_amdgcn_readlane(value, source);
+}
+
+// A mask, with lane 0 as its lowest bit.
+FP4_DEVICE uint64_t lanes_where(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+
+FP4_DEVICE uint32_t from_lower_lane(uint32_t value, int distance, uint32_t if_none) {
+  const uint32_t lower = __builtin_amdgcn_ds_bpermute(((lane() - distance) & 63) * 4, value);
+  return lane() >= distance ? lower : if_none;
+}
+
+// Combines a lane's value with those of all lanes below. Zero must leave a value as it is.
+template <class Combine>
+FP4_DEVICE uint32_t scan_lanes(uint32_t value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kWaveSize; distance *= 2)
+    value = combine(value, from_lower_lane(value, distance, 0));
+  return value;
+}
+
 // Global memory takes wide accesses at any alignment.
 template <class T>
 FP4_DEVICE T load(const void* from) {

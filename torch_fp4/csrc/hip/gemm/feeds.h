@@ -21,11 +21,11 @@ class ConvertingFeed {
   static constexpr int kGroups = kTile.token_groups();
 
  public:
-  FP4_DEVICE ConvertingFeed(const Job& job, const Place& place) : k_(job.k) {
+  FP4_DEVICE ConvertingFeed(const Job& job, const Place& place) : k_(job.product.k) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const int64_t token = (int64_t(place.token_tile) * kGroups + group) * kGroupRows + lane_row();
-      rows_[group] = Row(job.x, place.slice, std::min(token, job.m - 1));
+      const int64_t token = place.tokens.at(group * kGroupRows + lane_row());
+      rows_[group] = Row(job.product.x, place.x_slice, token);
     }
   }
 
@@ -58,7 +58,7 @@ class CopyingFeed {
  public:
   FP4_DEVICE CopyingFeed(const Job& job, const Place& place)
       : stages_(static_cast<const Image*>(job.staged_x) +
-                (int64_t(place.slice) * job.token_tiles + place.token_tile) * job.stages) {}
+                (int64_t(place.x_slice) * job.token_tiles + place.token_tile) * job.stages) {}
 
   FP4_DEVICE void start(uint32_t stage, Image* to) const {
     constexpr int kShare = round_up(kBytes / kBlockWaves, kWaveCopyBytes);

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "hip/common/epilogue.h"
+#include "hip/gemm/groups.h"
 
 namespace fp4::hip {
 
 struct Job {
-  int64_t m, n, k;
+  Product product;
   uint32_t parts, token_tiles, row_tiles, k_split, stages, stages_per_block;
   uint32_t first_block, blocks;  // of this launch
   const void* staged_x;
-  Operand x, w;
   Epilogue epilogue;
 };
 
@@ -22,24 +22,34 @@ FP4_DEVICE uint32_t number_by_chiplet(uint32_t block, uint32_t blocks) {
 }
 
 struct Place {
-  uint32_t slice, out_slice, token_tile, row_tile, first_stage, end_stage;
-
-  FP4_DEVICE explicit Place(const Job& job) {
-    const uint32_t block = job.first_block + number_by_chiplet(blockIdx.x, job.blocks);
-    const uint32_t tiles = job.token_tiles * job.row_tiles, tile = block % tiles;
-    out_slice = block / tiles;
-    slice = out_slice / job.k_split;
-    first_stage = out_slice % job.k_split * job.stages_per_block;
-    end_stage = std::min(first_stage + job.stages_per_block, job.stages);
-
-    // Neighbours walk along a band of token tiles, and so share both x and w.
-    constexpr uint32_t kBand = 8;
-    const uint32_t band_start = tile / job.row_tiles / kBand * kBand;
-    const uint32_t band_width = std::min(job.token_tiles - band_start, uint32_t(kBand));
-    const uint32_t in_band = tile - band_start * job.row_tiles;
-    token_tile = band_start + in_band % band_width;
-    row_tile = in_band / band_width;
-  }
+  uint32_t x_slice, out_slice, token_tile, row_tile, first_stage, end_stage;
+  Tokens tokens;
 };
+
+template <Unit kUnit>
+FP4_DEVICE Place find_place(const Job& job, int tile_tokens) {
+  // Groups leave the last tiles idle, and in runs those would all fall to the last chiplets.
+  const bool grouped = kUnit == Unit::bf16 && job.product.grouped;
+  const uint32_t block =
+      job.first_block + (grouped ? blockIdx.x : number_by_chiplet(blockIdx.x, job.blocks));
+  const uint32_t tiles = job.token_tiles * job.row_tiles, tile = block % tiles;
+  const uint32_t share = block / tiles;
+  Place place;
+  place.x_slice = share / job.k_split;
+  place.first_stage = share % job.k_split * job.stages_per_block;
+  place.end_stage = std::min(place.first_stage + job.stages_per_block, job.stages);
+
+  // Neighbours walk along a band of token tiles, and so share both x and w.
+  const uint32_t band = grouped ? 1 : 8;
+  const uint32_t band_start = tile / job.row_tiles / band * band;
+  const uint32_t band_width = std::min(job.token_tiles - band_start, band);
+  const uint32_t in_band = tile - band_start * job.row_tiles;
+  place.token_tile = band_start + in_band % band_width;
+  place.row_tile = in_band / band_width;
+
+  place.tokens = find_tokens<kUnit>(job.product, place.x_slice, place.token_tile, tile_tokens);
+  place.out_slice = grouped ? place.tokens.slice : share;
+  return place;
+}
 
 }  // namespace fp4::hip

@@ -1,4 +1,5 @@
 // The GEMM family: any m, n and k, on either matrix unit. gemv is its case of one token.
+// Groups change only where a block finds its tokens, and a gate only the rows' order and the end.
 //
 // A block makes a tile of the result from a range of stages along k. Only one wave needs a given
 // weight, so weights go from memory straight to the registers that the MFMA reads. All four need
@@ -35,10 +36,11 @@ class WaveTile {
       : first_row_(int64_t(place.row_tile) * kTile.rows +
                    (kTile.waves_split_k ? 0 : wave() * kRowGroups * kGroupRows)),
         first_step_(kTile.waves_split_k ? wave() * kSteps : 0) {
+    const Product& p = job.product;
 #pragma unroll
     for (int r = 0; r < kRowGroups; ++r) {
       const int64_t row = first_row_ + r * kGroupRows + lane_row();
-      rows_[r] = Row(job.w, place.slice, std::min(row, job.n - 1));
+      rows_[r] = Row(p.w, place.tokens.slice, p.stored_row(std::min(row, p.n - 1)));
     }
   }
 
@@ -77,8 +79,7 @@ class WaveTile {
     if constexpr (kTile.waves_split_k) {
       add_up_waves(job, place, shared);
     } else {
-#pragma unroll
-      for (int r = 0; r < kRowGroups; ++r) store_group(job, place, r, sums_[r]);
+      store_groups(job, place, 0, sums_);
     }
   }
 
@@ -92,20 +93,29 @@ class WaveTile {
     for (int r = 0; r < kRowGroups; ++r) shared.sums[wave()][r][lane()] = sums_[r][0];
     __syncthreads();  // every wave's sums are there
     if (wave() >= kRowGroups) return;
-    Floats total[1] = {};
+    Floats total[1][1] = {};
 #pragma unroll
-    for (const auto& sums : shared.sums) total[0] += sums[wave()][lane()];
-    store_group(job, place, wave(), total);
+    for (const auto& sums : shared.sums) total[0][0] += sums[wave()][lane()];
+    store_groups(job, place, wave(), total);
   }
 
-  FP4_DEVICE void store_group(const Job& job, const Place& place, int group,
-                              const Floats (&sums)[kTokenGroups]) const {
-    const int64_t first_column = first_row_ + group * kGroupRows + lane() / kGroupRows * 4;
-    const int64_t first_token = int64_t(place.token_tile) * kTile.tokens + lane_row();
-    const Epilogue::Columns columns = job.epilogue.columns(place.out_slice, first_column);
+  // Tokens are the outer loop, or their lane masks would outlast the scalar registers.
+  template <int kGroups>
+  FP4_DEVICE void store_groups(const Job& job, const Place& place, int first_group,
+                               const Floats (&sums)[kGroups][kTokenGroups]) const {
+    const int64_t first_column = first_row_ + first_group * kGroupRows + lane() / kGroupRows * 4;
+    Epilogue::Columns columns[kGroups];
 #pragma unroll
-    for (int t = 0; t < kTokenGroups; ++t)
-      job.epilogue(columns, first_token + t * kGroupRows, sums[t]);
+    for (int r = 0; r < kGroups; ++r)
+      columns[r] = job.epilogue.columns(place.out_slice, first_column + r * kGroupRows);
+#pragma unroll
+    for (int t = 0; t < kTokenGroups; ++t) {
+      const int token = t * kGroupRows + lane_row();
+      if (token >= place.tokens.count) continue;
+#pragma unroll
+      for (int r = 0; r < kGroups; ++r)
+        job.epilogue(columns[r], place.tokens.first + token, sums[r][t]);
+    }
   }
 
   int64_t first_row_;
@@ -113,6 +123,16 @@ class WaveTile {
   Row rows_[kRowGroups];
   Floats sums_[kRowGroups][kTokenGroups] = {};
 };
+
+// For rows past the last group, or for none at all.
+template <Tile kTile>
+FP4_DEVICE void clear_tile(const Job& job, const Place& place) {
+  constexpr int kFours = kTile.rows / 4;
+  const int64_t first_column = int64_t(place.row_tile) * kTile.rows + threadIdx.x % kFours * 4;
+  for (int token = threadIdx.x / kFours; token < place.tokens.count;
+       token += kBlockThreads / kFours)
+    job.epilogue.clear(place.tokens.first + token, first_column);
+}
 
 // Tells the compiler that the buffers differ. It would otherwise wait for the copy into one before
 // it reads the other.
@@ -126,7 +146,10 @@ template <class MatrixUnit, Tile kTile, Feed kFeed>
 __global__ void __launch_bounds__(kBlockThreads, /*waves on a SIMD=*/2) gemm_kernel(Job job) {
   if constexpr (MatrixUnit::kExists) {
     auto& shared = *reinterpret_cast<SharedMemory<MatrixUnit, kTile>*>(lds);
-    const Place place(job);
+    const Product& p = job.product;
+    const Place place = find_place<MatrixUnit::kUnit>(job, kTile.tokens);
+    if (MatrixUnit::kUnit == Unit::bf16 && place.tokens.slice == p.slices)
+      return clear_tile<kTile>(job, place);
     const uint32_t parts = kFeed == Feed::staged && MatrixUnit::kUnit == Unit::bf16 ? job.parts : 1;
     // Only the staged kernels pay for a k that ends inside a piece.
     using WeightRow = std::conditional_t<kFeed == Feed::staged, AnyPackedRow<MatrixUnit::kFormat>,
@@ -136,7 +159,7 @@ __global__ void __launch_bounds__(kBlockThreads, /*waves on a SIMD=*/2) gemm_ker
 
     int current = 0;
     feed.start(place.first_stage, &shared.stages[current]);
-    auto weights = tile.load_weights(place.first_stage, parts, job.k);
+    auto weights = tile.load_weights(place.first_stage, parts, p.k);
     keep_order();
     feed.finish(&shared.stages[current]);
     __syncthreads();  // the first stage is whole
@@ -145,7 +168,7 @@ __global__ void __launch_bounds__(kBlockThreads, /*waves on a SIMD=*/2) gemm_ker
       with_distinct(&shared.stages[current], &shared.stages[current ^ 1],
                     [&](auto* full, auto* empty) __attribute__((always_inline)) {
                       feed.start(next, empty);
-                      const auto next_weights = tile.load_weights(next, parts, job.k);
+                      const auto next_weights = tile.load_weights(next, parts, p.k);
                       keep_order();
                       tile.accumulate(weights, full);
                       keep_order();
@@ -178,9 +201,7 @@ template <class MatrixUnit>
 void launch_gemm(const Product& p, const Plan& plan, const Epilogue& epilogue, Scratch& scratch,
                  hipStream_t stream) {
   const bool is_staged = plan.variant.feed == Feed::staged;
-  const Job job = {.m = p.m,
-                   .n = p.n,
-                   .k = p.k,
+  const Job job = {.product = p,
                    .parts = uint32_t(plan.parts),
                    .token_tiles = uint32_t(plan.token_tiles),
                    .row_tiles = uint32_t(plan.row_tiles),
@@ -190,8 +211,6 @@ void launch_gemm(const Product& p, const Plan& plan, const Epilogue& epilogue, S
                    .first_block = 0,
                    .blocks = 0,
                    .staged_x = is_staged ? stage_x<MatrixUnit>(p, plan, scratch, stream) : nullptr,
-                   .x = p.x,
-                   .w = p.w,
                    .epilogue = epilogue};
   [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
     (launch_if_planned<MatrixUnit, kIndices>(job, plan, stream), ...);

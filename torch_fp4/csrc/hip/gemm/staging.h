@@ -33,9 +33,11 @@ __global__ void __launch_bounds__(kBlockThreads)
                  typename MatrixUnit::Fragment* out) {
   cells.with_mine([&](int64_t slice, int64_t tile, int64_t cell) {
     const uint32_t fragment = cell / kWaveSize, step = fragment / groups;
-    const int64_t token = (tile * groups + fragment % groups) * kGroupRows + lane_row();
+    const Tokens tokens = find_tokens<MatrixUnit::kUnit>(p, slice, tile, groups * kGroupRows);
+    if (tokens.count == 0 || tokens.slice == p.slices) return;  // no block reads this tile
+    const int64_t token = tokens.at(fragment % groups * kGroupRows + lane_row());
     const uint32_t piece = lane_piece(step / parts);
-    const auto x = load_any_x<MatrixUnit>(p, slice, std::min(token, p.m - 1), piece, step % parts);
+    const auto x = load_any_x<MatrixUnit>(p, slice, token, piece, step % parts);
     const int64_t first = (slice * cells.rows + tile) * (cells.per_row / kWaveSize);
     out[first + fragment].put(x, elements_from(piece, p.k));
   });
@@ -46,7 +48,7 @@ const void* stage_x(const Product& p, const Plan& plan, Scratch& scratch, hipStr
   using Fragment = typename MatrixUnit::Fragment;
   const Tile tile = plan.variant.tile;
   const int64_t per_tile = plan.stages * tile.steps * tile.token_groups();
-  const Cells cells = {p.slices, plan.token_tiles, per_tile * kWaveSize};
+  const Cells cells = {x_slices(p), plan.token_tiles, per_tile * kWaveSize};
   void* out = scratch.allocate(cells.slices * cells.rows * per_tile * sizeof(Fragment));
   launch_cells(stage_kernel<MatrixUnit>, cells, stream, p, tile.token_groups(), plan.parts,
                static_cast<Fragment*>(out));
