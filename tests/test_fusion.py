@@ -2,9 +2,11 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from tiny_models import TOKENS, assert_same_logits, llama, logits, packed_names
 from vocabulary import UNIT_CODES, assert_all, assert_equal, each_format
 
@@ -66,21 +68,100 @@ def test_a_fused_model_is_an_ordinary_module():
     assert_equal(logits(twin), expected)
 
 
+class MLP(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_proj, self.up_proj = torch.nn.Linear(32, 64), torch.nn.Linear(32, 64, bias=False)
+        self.down_proj, self.act = torch.nn.Linear(64, 32), torch.nn.SiLU()
+
+    def forward(self, hidden):
+        return self.down_proj(self.up_proj(hidden) * self.act(self.gate_proj(hidden)))
+
+
+def apart_and_fused(mlp, device="cpu"):
+    apart = quantize_model(mlp.to(device), "nvfp4")
+    return apart, fuse_projections(copy.deepcopy(apart))
+
+
+class OpNames(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.add(str(function))
+        return function(*args, **kwargs or {})
+
+
+def assert_same_results(apart, fused, *, uses_swiglu):
+    x = torch.randn(2, 3, 32, device=apart.down_proj.weight.device, requires_grad=True)
+    with OpNames() as names:
+        actual = fused(x)
+    expected = apart(x)
+    assert ("fp4.swiglu.default" in names.seen) == uses_swiglu
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+    gradients = (torch.autograd.grad(y.sum(), x) for y in (actual, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+def test_a_silu_mlp_is_gated_within_the_product(device):
+    apart, fused = apart_and_fused(MLP(), device)
+    for twin in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert_same_results(apart, twin, uses_swiglu=True)
+        assert isinstance(twin, MLP)
+    x = torch.randn(32, device=device)
+    assert_equal(fused(hidden=x), fused(x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.down_proj(m.gate_proj(x) * m.act(m.up_proj(x))),
+        lambda m, x: m.down_proj(F.gelu(m.gate_proj(x)) * m.up_proj(x)),
+        lambda m, x: m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)) * 2,
+        lambda m, x: m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)) if m.training else x,
+        lambda m, x, more=None: more or m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)),
+    ],
+    ids=["swapped", "gelu", "scaled", "setting", "argument"],
+)
+def test_any_other_mlp_keeps_its_forward(forward):
+    assert_same_results(
+        *apart_and_fused(type("Other", (MLP,), {"forward": forward})()), uses_swiglu=False
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: mlp.up_proj.register_forward_hook(lambda module, x, y: y + 1),
+        lambda mlp: mlp.act.register_forward_hook(lambda module, x, y: y + 1),
+        lambda mlp: mlp.set_submodule("act", torch.nn.Tanh()),
+        lambda mlp: [
+            setattr(m, "quantize_x", True) for n, m in mlp.named_children() if "down" not in n
+        ],
+    ],
+    ids=["hook", "hook_on_silu", "replaced", "w4a4"],
+)
+def test_a_change_after_fusing_counts(change):
+    apart, fused = apart_and_fused(MLP())
+    change(apart)
+    change(fused)
+    assert_same_results(apart, fused, uses_swiglu=False)
+
+
 @torch.no_grad()
 def test_compiles_with_one_product_for_each_group():
     torch.compiler.reset()
     model, products = fuse_projections(quantize_model(llama(num_hidden_layers=1), "nvfp4")), []
 
     def backend(graph, _):
-        products.extend(
-            graph.graph.find_nodes(op="call_function", target=torch.ops.fp4.gemm.default)
-        )
+        products.extend(str(n.target) for n in graph.graph.nodes if "fp4." in str(n.target))
         return graph
 
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     for tokens in (TOKENS, TOKENS + 1):
         assert_equal(compiled(tokens).logits, model(tokens).logits)
-    assert len(products) == 4
+    assert products == [f"fp4.{op}.default" for op in ("gemm", "gemm", "swiglu", "gemm")]
 
 
 def test_benchmark_runs_in_miniature(tmp_path):

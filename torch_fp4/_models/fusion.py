@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from torch_fp4._models.gated_mlp import gate_in_product, is_silu_mlp
 from torch_fp4._models.selection import has_hooks
 from torch_fp4._quantized import Quantized
 from torch_fp4.nn._linear import Linear, assemble
@@ -82,6 +83,7 @@ def fuse_projections(model: _Model) -> _Model:
     This is for inference. Packed sibling layers named `q_proj`, `k_proj` and `v_proj` move into a
     new `qkv_proj`, and `gate_proj` and `up_proj` into `gate_up_proj`. Each row keeps its global
     scale, so no weight changes. Siblings that differ in format or in how they treat x stay apart.
+    A plain SiLU MLP then applies its gate within that product.
     """
     for fused_name, names in list(sibling_groups(model)):
         layers = [layer for name in names if type(layer := model.get_submodule(name)) is Linear]
@@ -92,6 +94,10 @@ def fuse_projections(model: _Model) -> _Model:
         for index, (name, layer) in enumerate(zip(names, layers, strict=True)):
             model.set_submodule(name, FusedPart(product, index, start, layer).train(layer.training))
             start += layer.out_features
+        owner_name, _, own_name = fused_name.rpartition(".")
+        owner, has_halves = model.get_submodule(owner_name), start == 2 * layers[0].out_features
+        if own_name == "gate_up_proj" and has_halves and is_silu_mlp(owner):
+            gate_in_product(owner)
     return model
 
 
