@@ -1,9 +1,9 @@
-"""Llama with a static cache, in plain torch, with the module names of transformers.
+"""Llama with a static cache, in plain torch, with the projection names of transformers.
 
 Each decoder layer is one function of its module, so that it is compiled once for all of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 _ROPE_BASE = 500_000.0
 _NORM_EPSILON = 1e-5
-_WEIGHT_DEVIATION = 0.02
+WEIGHT_DEVIATION = 0.02
 
 Cache = tuple[Tensor, Tensor]  # keys and values
 
@@ -24,11 +24,12 @@ class Shape:
     intermediate: int
     heads: int
     kv_heads: int
+    head_size: int
     vocabulary: int
 
     @property
-    def head_size(self) -> int:
-        return self.hidden // self.heads
+    def qkv_widths(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
 
 
 @dataclass(frozen=True)
@@ -62,75 +63,97 @@ def _stacked(*layers: nn.Linear) -> nn.Linear:
     return stacked
 
 
-class Layer(nn.Module):
+def split_heads(
+    qkv: Sequence[Tensor], shape: Shape, cache: Cache | None, positions: Positions
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also rotates q and k, and writes k and v to the cache."""
+    q, k, v = (each.unflatten(-1, (-1, shape.head_size)).transpose(1, 2) for each in qkv)
+    q, k = positions.rotate(q), positions.rotate(k)
+    if cache is not None:
+        keys, values = cache
+        keys[:, :, positions.indices] = k
+        values[:, :, positions.indices] = v
+    return q, k, v
+
+
+class _Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        self.attention_norm = nn.RMSNorm(shape.hidden, _NORM_EPSILON)
-        self.q_proj = _projection(shape.hidden, shape.hidden)
-        self.k_proj = _projection(shape.hidden, shape.kv_heads * shape.head_size)
-        self.v_proj = _projection(shape.hidden, shape.kv_heads * shape.head_size)
-        self.o_proj = _projection(shape.hidden, shape.hidden)
-        self.mlp_norm = nn.RMSNorm(shape.hidden, _NORM_EPSILON)
+        self.q_proj, self.k_proj, self.v_proj = (
+            _projection(shape.hidden, width) for width in shape.qkv_widths
+        )
+        self.o_proj = _projection(shape.qkv_widths[0], shape.hidden)
+        self.float_qkv: nn.Linear | None = None
+
+    def forward(self, x: Tensor, cache: Cache | None, positions: Positions) -> Tensor:
+        if self.float_qkv is None:
+            projected = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        else:
+            projected = self.float_qkv(x).split(self.shape.qkv_widths, dim=-1)
+        q, k, v = split_heads(projected, self.shape, cache, positions)
+        if positions.mask is None or cache is None:
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+            mixed = mixed.transpose(1, 2)
+        else:
+            # The heads that share a key become its queries, so the cache is read once.
+            q = q.reshape(1, self.shape.kv_heads, -1, self.shape.head_size)
+            mixed = F.scaled_dot_product_attention(q, *cache, attn_mask=positions.mask)
+        result: Tensor = self.o_proj(mixed.reshape(x.shape))
+        return result
+
+
+class _MLP(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
         self.gate_proj = _projection(shape.hidden, shape.intermediate)
         self.up_proj = _projection(shape.hidden, shape.intermediate)
         self.down_proj = _projection(shape.intermediate, shape.hidden)
-        self.is_fused_in_float = False
 
-    def fuse_in_float(self) -> None:
-        """What `fuse_projections` does for packed layers, so that the baseline gains too."""
-        self.qkv = _stacked(self.q_proj, self.k_proj, self.v_proj)
-        self.gate_up = _stacked(self.gate_proj, self.up_proj)
-        del self.q_proj, self.k_proj, self.v_proj, self.gate_proj, self.up_proj
-        self.is_fused_in_float = True
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return result
+
+
+class _FusedFloatMLP(nn.Module):
+    def __init__(self, mlp: _MLP) -> None:
+        super().__init__()
+        self.gate_up_proj = _stacked(mlp.gate_proj, mlp.up_proj)
+        self.down_proj = mlp.down_proj
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
+        result: Tensor = self.down_proj(F.silu(gate) * up)
+        return result
+
+
+class Layer(nn.Module):
+    def __init__(self, shape: Shape, attention: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(shape.hidden, _NORM_EPSILON)
+        self.attention = attention
+        self.mlp_norm = nn.RMSNorm(shape.hidden, _NORM_EPSILON)
+        self.mlp = mlp
 
     def forward(
         self, residual: Tensor, update: Tensor, cache: Cache | None, positions: Positions
     ) -> tuple[Tensor, Tensor]:
         """The last update is added by the next layer, where it joins the norm's kernel."""
         residual = residual + update
-        residual = residual + self._attend(self.attention_norm(residual), cache, positions)
-        x = self.mlp_norm(residual)
-        if self.is_fused_in_float:
-            gate, up = self.gate_up(x).chunk(2, dim=-1)
-        else:
-            gate, up = self.gate_proj(x), self.up_proj(x)
-        return residual, self.down_proj(F.silu(gate) * up)
-
-    def _attend(self, x: Tensor, cache: Cache | None, positions: Positions) -> Tensor:
-        head_size, kv_heads = self.shape.head_size, self.shape.kv_heads
-        if self.is_fused_in_float:
-            widths = [self.shape.hidden, kv_heads * head_size, kv_heads * head_size]
-            projected = self.qkv(x).split(widths, dim=-1)
-        else:
-            projected = self.q_proj(x), self.k_proj(x), self.v_proj(x)
-        q, k, v = (each.unflatten(-1, (-1, head_size)).transpose(1, 2) for each in projected)
-        q, k = positions.rotate(q), positions.rotate(k)
-        if cache is not None:
-            keys, values = cache
-            keys[:, :, positions.indices] = k
-            values[:, :, positions.indices] = v
-
-        if positions.mask is None:
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-            mixed = mixed.transpose(1, 2)
-        else:
-            # The heads that share a key become its queries, so the cache is read once.
-            q = q.reshape(1, kv_heads, -1, head_size)
-            mixed = F.scaled_dot_product_attention(q, keys, values, attn_mask=positions.mask)
-        result: Tensor = self.o_proj(mixed.reshape(x.shape))
-        return result
+        residual = residual + self.attention(self.attention_norm(residual), cache, positions)
+        return residual, self.mlp(self.mlp_norm(residual))
 
 
 LayerFunction = Callable[[Layer, Tensor, Tensor, Cache | None, Positions], tuple[Tensor, Tensor]]
 
 
 class Llama(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, layer: Callable[[], Layer], spare_slots: int = 0) -> None:
         super().__init__()
         self.shape = shape
+        self.spare_slots = spare_slots  # in the cache, after those of the context
         self.embed_tokens = nn.Embedding(shape.vocabulary, shape.hidden)
-        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
+        self.layers = nn.ModuleList(layer() for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.hidden, _NORM_EPSILON)
         self.lm_head = _projection(shape.hidden, shape.vocabulary)
 
@@ -146,18 +169,35 @@ class Llama(nn.Module):
         return logits
 
 
-def random_llama(shape: Shape, device: torch.device) -> Llama:
-    """The same bfloat16 weights at every call, made on the device."""
-    with torch.device("meta"):
-        model = Llama(shape).bfloat16().requires_grad_(False)
-    model.to_empty(device=device)
+def fill_randomly(model: Llama, device: torch.device) -> None:
+    """Takes a model from the meta device to bfloat16. Stacks of experts are left to the caller."""
+    model.bfloat16().requires_grad_(False).eval().to_empty(device=device)
     generator = torch.Generator(device).manual_seed(0)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
+    for name, parameter in model.named_parameters():
+        if name.endswith("norm.weight"):
             parameter.fill_(1)
-        else:
-            parameter.normal_(0, _WEIGHT_DEVIATION, generator=generator)
-    return model.eval()
+        elif parameter.dim() < 3:
+            parameter.normal_(0, WEIGHT_DEVIATION, generator=generator)
+
+
+def random_llama(shape: Shape, device: torch.device) -> Llama:
+    """The same weights at every call."""
+    with torch.device("meta"):
+        model = Llama(shape, lambda: Layer(shape, _Attention(shape), _MLP(shape)))
+    fill_randomly(model, device)
+    return model
+
+
+def fuse_in_float(model: Llama) -> Llama:
+    """What `fuse_projections` does for packed layers, so that the baseline gains too."""
+    for layer in model.layers:
+        attention, mlp = layer.attention, layer.mlp
+        assert isinstance(attention, _Attention)
+        assert isinstance(mlp, _MLP)
+        attention.float_qkv = _stacked(attention.q_proj, attention.k_proj, attention.v_proj)
+        del attention.q_proj, attention.k_proj, attention.v_proj
+        layer.mlp = _FusedFloatMLP(mlp)
+    return model
 
 
 class Session:
@@ -166,7 +206,7 @@ class Session:
     def __init__(self, model: Llama, context: int) -> None:
         shape, like = model.shape, model.lm_head.weight
         self._model = model
-        size = (1, shape.kv_heads, context, shape.head_size)
+        size = (1, shape.kv_heads, context + model.spare_slots, shape.head_size)
         self._caches = [(like.new_zeros(size), like.new_zeros(size)) for _ in model.layers]
         self._slots = torch.arange(context, device=like.device)
         self._cos, self._sin = _cos_and_sin(self._slots, shape.head_size)

@@ -6,7 +6,6 @@ A step is the forward pass of one sequence, its loss, the backward pass and Adam
 with no checkpointing. Every projection has a bfloat16 adapter. Weights are random.
 """
 
-import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import model_speed
-from benchmarks.model_speed import Workload
+from benchmarks import harness, model_speed
+from benchmarks.harness import Workload
 
 _VARIANTS = ("bf16", "nvfp4", "mxfp4")
 _TOKENS = {"cuda": 4096, "cpu": 24}
@@ -48,7 +47,6 @@ class _Adapted(nn.Module):
 
 
 def measure(variant: str, workload: Workload) -> Result:
-    gc.collect()  # the variant before must not count towards the peak
     torch.manual_seed(0)
     model = model_speed.build(variant, workload)
     for name, layer in list(model.layers.named_modules()):
@@ -56,9 +54,7 @@ def measure(variant: str, workload: Workload) -> Result:
             model.layers.set_submodule(name, _Adapted(layer))
     adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(adapters, lr=1e-4, fused=True)
-    size = (1, _TOKENS[workload.device] + 1)
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(workload.shape.vocabulary, size, generator=generator).to(workload.device)
+    tokens = harness.random_tokens(_TOKENS[workload.device] + 1, workload)
     losses = []
 
     def step() -> Tensor:
@@ -69,12 +65,11 @@ def measure(variant: str, workload: Workload) -> Result:
         losses.append(loss.detach())
         return loss
 
-    on_gpu = workload.device == "cuda"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
+    if workload.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()  # quantising began from the bfloat16 model
     step()  # allocates the state of the optimiser
-    seconds = model_speed.seconds_per_step(step, 1, lambda: None, workload)
-    peak_gb = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else None
+    seconds = harness.seconds_per_step(step, 1, lambda: None, workload)
+    peak_gb = harness.peak_gb(workload)
     return Result(variant, 1e3 * seconds, peak_gb, float(losses[0]), float(losses[-1]))
 
 
@@ -91,8 +86,11 @@ def _describe(result: Result, results: Sequence[Result]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = model_speed.parse_arguments(argv, __doc__, _VARIANTS)
-    model_speed.report(arguments, "times and peaks are compared with bf16", measure, _describe)
+    arguments = harness.parse_arguments(argv, __doc__, _VARIANTS)
+    workload = model_speed.TINY if arguments.tiny else model_speed.LLAMA_3_8B
+    harness.report(
+        arguments, workload, "times and peaks are compared with bf16", measure, _describe
+    )
 
 
 if __name__ == "__main__":
