@@ -66,8 +66,6 @@ Queue queue_of(const Context& context, const Device& device) {
   return {context.device, device.card, static_cast<cudaStream_t>(context.stream)};
 }
 
-}  // namespace
-
 void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
   switch (plan.kernel) {
     case Kernel::gemv:
@@ -87,6 +85,18 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
   }
 }
 
+// Zeroes the rows that no offset can reach, and returns the product of the others.
+Product reachable_rows(Product p, cudaStream_t stream) {
+  const int64_t rows = p.slices == 0 ? 0 : std::min<int64_t>(p.m, INT32_MAX);
+  const int64_t row_bytes = (p.gate ? p.n / 2 : p.n) * bits_per_element(p.out.dtype) / 8;
+  if (rows < p.m)
+    check(cudaMemsetAsync(static_cast<char*>(p.out.data) + rows * row_bytes, 0, (p.m - rows) * row_bytes, stream), "zero the result");
+  p.m = rows;
+  return p;
+}
+
+}  // namespace
+
 void multiply(const Product& p, int64_t streams, const Context& context) {
   Device& device = open_device(context.device);
   const Queue queue = queue_of(context, device);
@@ -94,6 +104,10 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
     execute(part, choose_plan(part, device.card), context.scratch,
             {queue.device, device.card, stream});
   };
+  if (p.grouped) {
+    if (const Product rest = reachable_rows(p, queue.stream); rest.m > 0) enqueue(rest, queue.stream);
+    return;
+  }
   if (streams == 0) return enqueue(p, queue.stream);
   constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
   spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, queue.stream, enqueue);

@@ -38,7 +38,7 @@ class WeightRows {
  public:
   FP4_DEVICE WeightRows(const Parameters& in, int64_t slice, int64_t first_row)
       : in_(in),
-        first_(in.p.w, slice, first_row),
+        first_(in.p.w, slice, in.p.stored_row(first_row)),
         rows_left_(min(in.p.n - first_row, int64_t(64))) {}
 
   FP4_DEVICE void prefetch(const PieceOffsets<kFormat>& at) const {
@@ -115,12 +115,24 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   const Product& p = in.p;
   const uint32_t quad = threadIdx.x / 4, member = threadIdx.x % 4, warp = threadIdx.y,
                  warps = blockDim.y;
-  const int64_t slice = in.first_slice + blockIdx.z;
   const int64_t first_row = int64_t(blockIdx.x) * 16 * kRowTiles + 2 * quad;
-  const int64_t first_token = (in.first_token_tile + blockIdx.y) * 8 * kTokenTiles;
+  const int64_t token_tile = in.first_token_tile + blockIdx.y;
+  Group group = whole_slice(p, in.first_slice + blockIdx.z);
+  int64_t first_token = token_tile * 8 * kTokenTiles;
+  if (p.grouped) {
+    wait_for_previous_kernel();
+    int first;
+    if (!TokenTiles(p, log2_of(8 * kTokenTiles)).find(token_tile, group, first)) return;
+    first_token = first;
+    if (is_past_groups(p, group.slice)) {
+      float zeros[kTokenTiles][4] = {};
+      if (warp < kRowTiles) FragmentStore(p, group, first_row + 16 * warp, 0)(first_token + 2 * member, zeros);
+      return;
+    }
+  }
 
   int64_t k = warp * kMmaWarpK + member * kPiece;
-  const WeightRows<kFormat, kRowTiles> rows(in, slice, first_row);
+  const WeightRows<kFormat, kRowTiles> rows(in, group.slice, first_row);
   const PieceOffsets<kFormat> first_piece(p.w, k, p.k);
   rows.prefetch(first_piece);
   wait_for_previous_kernel();
@@ -129,7 +141,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   PackedPiece w[kRowTiles][2];
   rows.load_pieces(first_piece, w);
   // Each warp finishes a share of one row tile.
-  const FragmentStore store(p, slice, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
+  const FragmentStore store(p, group, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
 
   constexpr int kFragments = kRowTiles * kTokenTiles;
   float4* own_sums = partial_sums + warp * kFragments * kWarpSize + threadIdx.x;
@@ -142,7 +154,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
 #pragma unroll
       for (int j = 0; j < kTokenTiles; ++j) {
         const int64_t token = min(first_token + 8 * j + quad, p.m - 1);
-        load_activations<kFormat, kSource>(p, slice, token, k, part, x[j]);
+        load_activations<kFormat, kSource>(p, group.slice, token, k, part, x[j]);
       }
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) multiply_piece<kFormat>(w[i], x, sums[i]);
@@ -183,17 +195,17 @@ void launch_tile(const Parameters& in, Tile tile, const Grid& grid, const Queue&
 
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
   Parameters in = {
-      p, RowSteps([&](int row) { return code_row_offset(p.w.layout, row, p.w.row_stride); }),
+      p, RowSteps([&](int row) { return code_row_offset(p.w.layout, p.stored_row(row), p.w.row_stride); }),
       RowSteps(
-          [&](int row) { return scale_row_offset(p.w.scales.layout, row, p.w.scales.row_stride); }),
+          [&](int row) { return scale_row_offset(p.w.scales.layout, p.stored_row(row), p.w.scales.row_stride); }),
       has_whole_pieces(p), bfloat16_parts(p)};
-  const int64_t token_tiles = ceil_div(p.m, plan.tile.tokens);
-  for (in.first_slice = 0; in.first_slice < p.slices; in.first_slice += kMaxGridSide) {
+  const int64_t slices = slices_of_x(p), token_tiles = most_token_tiles(p, plan.tile.tokens);
+  for (in.first_slice = 0; in.first_slice < slices; in.first_slice += kMaxGridSide) {
     for (in.first_token_tile = 0; in.first_token_tile < token_tiles;
          in.first_token_tile += kMaxGridSide) {
       const dim3 blocks(ceil_div(p.n, plan.tile.rows),
                         std::min(token_tiles - in.first_token_tile, kMaxGridSide),
-                        std::min(p.slices - in.first_slice, kMaxGridSide));
+                        std::min(slices - in.first_slice, kMaxGridSide));
       const Grid grid = {blocks, dim3(kWarpSize, plan.k_split),
                          sizeof(float) * plan.tile.rows * plan.tile.tokens * plan.k_split};
       launch_tile(in, plan.tile, grid, queue);

@@ -18,6 +18,13 @@ namespace {
 constexpr int kPairsInFlight = 2;
 constexpr int kPairsPrefetched = 3;
 
+struct Parameters {
+  Product p;
+  int pairs_per_block;
+  int longer_blocks;             // the first so many take one pair more
+  int pair_step, member_step;  // in stored rows
+};
+
 // The order in which rows are visited, two at a time. With blocked scales it is the order of the
 // scales in memory, so that one block uses the whole of each sector that it fetches.
 template <ScaleLayout kLayout>
@@ -31,7 +38,8 @@ FP4_DEVICE int row_at(int pair, int member) {
 template <Format kFormat, ScaleLayout kLayout>
 class WeightColumn {
  public:
-  FP4_DEVICE WeightColumn(const Product& p, int slice, int first_k) : p_(p) {
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k) : in_(&in) {
+    const Product& p = in.p;
     const uint32_t k = min(first_k, int(p.k) - kPiece);
     codes_ = materialize(p.w.data + slice * p.w.slice_stride + k / 2);
     // Blocked scales are loaded a word at a time.
@@ -75,19 +83,21 @@ class WeightColumn {
 
  private:
   FP4_DEVICE uint32_t row(int pair, int member) const {
-    return min(row_at<kLayout>(pair, member), int(p_.n) - 1);
+    const int stored = kLayout == ScaleLayout::row ? pair * in_->pair_step + member * in_->member_step
+                                                   : row_at<kLayout>(pair, member);
+    return min(stored, int(in_->p.n) - 1);
   }
   FP4_DEVICE const uint8_t* codes(int pair, int member) const {
-    return codes_ + uint64_t(row(pair, member)) * uint32_t(p_.w.row_stride);
+    return codes_ + uint64_t(row(pair, member)) * uint32_t(in_->p.w.row_stride);
   }
   FP4_DEVICE const uint8_t* scales(int pair, int member) const {
-    const uint32_t stride = p_.w.scales.row_stride;
+    const uint32_t stride = in_->p.w.scales.row_stride;
     if (kLayout == ScaleLayout::blocked)  // the padding makes every pair readable
       return scales_ + (uint64_t(uint32_t(pair) / 64 * 128) * stride + uint32_t(pair) % 64 * 8);
     return scales_ + scale_row_offset(kLayout, row(pair, member), stride);
   }
 
-  const Product& p_;
+  const Parameters* in_;
   const uint8_t *codes_, *scales_;
   uint32_t scale_shift_;
 };
@@ -166,7 +176,7 @@ FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
 
 // Adds up the warps' sums, in a fixed order, and stores the block's rows.
 template <ScaleLayout kLayout>
-FP4_DEVICE void finish_rows(const Product& p, int slice, int first_pair, int pairs,
+FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pair, int pairs,
                             const float* partial_sums, float correction) {
   const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
   const int threads = blockDim.z * blockDim.y * kWarpSize;
@@ -177,7 +187,7 @@ FP4_DEVICE void finish_rows(const Product& p, int slice, int first_pair, int pai
   }
   const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
   RowTerms terms(p, slice, row_of(thread));
-  const float token_scale = p.x.global_scale.at(slice, 0);
+  const float token_scale = p.x.global_scale.at(token, 0);
   asm volatile("bar.sync 0, %0;" ::"r"(threads) : "memory");
 #pragma unroll 1
   for (int i = thread; i < 2 * pairs; i += threads) {
@@ -185,30 +195,33 @@ FP4_DEVICE void finish_rows(const Product& p, int slice, int first_pair, int pai
     float sum = 0;
 #pragma unroll 4
     for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
-    if (row_of(i) < p.n)
-      store_float(p.out.data, p.out.dtype, p.out.index(slice, 0, row_of(i)),
-                  terms.finish(sum, correction, token_scale));
+    float result = is_past_groups(p, slice) ? 0 : terms.finish(sum, correction, token_scale);
+    int column = row_of(i);
+    if (p.gate) {
+      result = apply_gate(p.gate, result, __shfl_xor_sync(3 << (lane() & ~1), result, 1));
+      column /= 2;
+    }
+    if (row_of(i) < p.n && !(p.gate && i % 2))
+      store_float(p.out.data, p.out.dtype, p.out.index(token, 0, column), result);
   }
 }
 
-struct Split {
-  int pairs_per_block;
-  int longer_blocks;  // the first so many take one pair more
-};
-
 // 64 registers let 32 warps share a multiprocessor.
-template <Format kFormat, ScaleLayout kLayout, Source kSource>
+template <Format kFormat, ScaleLayout kLayout, Source kSource, bool kGrouped>
 __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
-    gemv_kernel(const __grid_constant__ Product p, Split split) {
+    gemv_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ float partial_sums[];  // [warps along k][rows of the block]
-  const int slice = blockIdx.y, block = blockIdx.x;
-  const int first_pair = block * split.pairs_per_block + min(block, split.longer_blocks);
-  const int pairs = split.pairs_per_block + (block < split.longer_blocks);
+  const Product& p = in.p;
+  const int token = blockIdx.y, block = blockIdx.x;
+  const int first_pair = block * in.pairs_per_block + min(block, in.longer_blocks);
+  const int pairs = in.pairs_per_block + (block < in.longer_blocks);
   const int step = blockDim.z, begin = first_pair + warp_uniform(threadIdx.z),
             end = first_pair + pairs;
   const int first_k = (threadIdx.y * kWarpSize + threadIdx.x) * kPiece;
 
-  const WeightColumn<kFormat, kLayout> w(p, slice, first_k);
+  // The offsets may not be written yet. They nearly always are, so they serve as a guess.
+  int slice = kGrouped ? min(slice_of_token(p, token), int(p.slices) - 1) : token;
+  WeightColumn<kFormat, kLayout> w(in, slice, first_k);
   w.prefetch_first_scales(begin);
 #pragma unroll 1
   for (int pair = begin; pair < min(end, begin + kPairsPrefetched * step); pair += step)
@@ -222,9 +235,16 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   };
   // The general quantiser needs all the registers.
   if (kSource != Source::quantized) load_first_pairs();
-  const Token<kFormat, kSource> x(p, slice, first_k);
+  const Token<kFormat, kSource> x(p, token, first_k);
   if (kSource == Source::quantized) load_first_pairs();
   let_next_kernel_start();
+  if constexpr (kGrouped) {
+    const int guess = slice;
+    slice = slice_of_token(p, token);
+    if (is_past_groups(p, slice))
+      return finish_rows<kLayout>(p, token, slice, first_pair, pairs, partial_sums, 0);
+    if (slice != guess) w = {in, slice, first_k}, load_first_pairs();
+  }
 
   float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
   // Every warp has a pair. Behind a test for that, the first loads would be made to wait for x.
@@ -245,22 +265,29 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     }
   } while ((round += kPairsInFlight * step) < end);
 
-  finish_rows<kLayout>(p, slice, first_pair, pairs, partial_sums, x.kCorrection);
+  finish_rows<kLayout>(p, token, slice, first_pair, pairs, partial_sums, x.kCorrection);
 }
 
 }  // namespace
 
 void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
-  const int pairs = int(gemv_row_pairs(p)), blocks = int(plan.blocks / p.slices);
-  const Split split = {pairs / blocks, pairs % blocks};
-  const Grid grid = {dim3(blocks, p.slices), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
+  const int tokens = slices_of_x(p) * p.m;
+  const int pairs = gemv_row_pairs(p), blocks = plan.blocks / tokens;
+  Parameters in = {p, pairs / blocks, pairs % blocks, int(p.stored_row(2)), int(p.stored_row(1))};
+  const Grid grid = {dim3(blocks, tokens), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
+  // Each token of a grouped product is a slice of its own.
+  if (p.grouped) in.p.x.slice_stride = p.x.row_stride, in.p.out.slice_stride = p.out.row_stride;
   with_format_and_source(p, [&](auto format, auto source) {
+    constexpr Format kFormat = decltype(format)::value;
+    constexpr Source kSource = decltype(source)::value;
+    if constexpr (kSource == Source::bfloat16 || kSource == Source::wide) {
+      if (p.grouped) return launch<gemv_kernel<kFormat, ScaleLayout::row, kSource, true>>(queue, grid, in);
+    }
     with_constant<ScaleLayout::row, ScaleLayout::blocked, ScaleLayout::aiter>(
         p.w.scales.layout, [&](auto layout) {
-          constexpr Format kFormat = decltype(format)::value;
           if constexpr (kFormat == Format::mxfp4 || layout() != ScaleLayout::aiter)
-            launch<gemv_kernel<kFormat, layout(), decltype(source)::value>>(queue, grid, p, split);
+            launch<gemv_kernel<kFormat, layout(), kSource, false>>(queue, grid, in);
         });
   });
 }

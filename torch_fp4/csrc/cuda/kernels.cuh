@@ -17,7 +17,4 @@ void launch_dequantize(const Dequantization& problem, const Queue& queue);
 // The same product with narrow or quantised x as its bfloat16 values, in scratch memory.
 Product widen_x(const Product& p, Scratch& scratch, const Queue& queue);
 
-// Runs the plan's passes.
-void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
-
 }  // namespace fp4::cuda

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+extern int g_knob[8];
 namespace fp4::cuda {
 namespace {
 
@@ -16,7 +17,7 @@ bool is_aligned(const void* data, int64_t strides, int alignment) {
 // What all kernels but mma ask of a product.
 bool is_plain(const Product& p) {
   const int64_t largest =
-      std::max({p.slices * p.n, p.slices * p.m, p.k, p.w.row_stride, p.w.scales.row_stride});
+      std::max({p.slices * p.n, slices_of_x(p) * p.m, p.k, p.w.row_stride, p.w.scales.row_stride});
   return p.w.layout == CodeLayout::row && p.k > 0 && has_whole_pieces(p) && largest < kLargest;
 }
 
@@ -35,12 +36,17 @@ class Planner {
 
   void visit_all() const {
     const bool plain = is_plain(p_);
-    if (plain && p_.m == 1) visit_gemv();
+    if (plain && (p_.m == 1 || p_.grouped)) visit_gemv();
     for (Tile tile : kMmaTiles) visit_mma(tile);
     if (!plain || card_.capability != 90 || (p_.n > 1 && p_.w.row_stride < p_.k / 2)) return;
+    const bool copies_x = source_of(p_) == Source::bfloat16 && (p_.m == 1 || p_.x.row_stride >= 2 * p_.k);
+    if (p_.grouped) {
+      for (Tile tile : kWgmmaGroupedTiles) visit_grouped_wgmma(Kernel::wgmma, tile);
+      if (copies_x) for (Tile tile : kWgmmaDirectGroupedTiles) visit_grouped_wgmma(Kernel::wgmma_direct, tile);
+      return;
+    }
     for (Tile tile : kWgmmaTiles) visit_wgmma(Kernel::wgmma, tile);
-    if (p_.x.dtype == Dtype::bfloat16 && !p_.quantize_x &&
-        (p_.m == 1 || p_.x.row_stride >= 2 * p_.k))
+    if (copies_x)
       for (Tile tile : kWgmmaDirectTiles) visit_wgmma(Kernel::wgmma_direct, tile);
     if (p_.format == Format::mxfp4 && (p_.quantize_x || bits_per_element(p_.x.dtype) <= 8))
       for (Tile tile : kWgmmaFp8Tiles) visit_wgmma(Kernel::wgmma_fp8, tile);
@@ -57,25 +63,27 @@ class Planner {
 
   void visit_gemv() const {
     const int k_split = ceil_div(p_.k, kGemvWarpK), parts = bfloat16_parts(p_);
-    if (parts > 2 || k_split * parts > kGemvMaxWarps || p_.slices > kMaxGridSide) return;
+    const int64_t tokens = slices_of_x(p_) * p_.m;
+    if (parts > 2 || k_split * parts > kGemvMaxWarps || tokens > kMaxGridSide) return;
     if (p_.w.scales.layout == ScaleLayout::blocked && !is_aligned(p_.w.scales.data, 0, 8)) return;
     // Small blocks hand over to the next kernel sooner; a long product runs best with fewer loads
     // in flight. Blocks are also kept short enough for their sums to fit in shared memory.
     const int64_t pairs = gemv_row_pairs(p_);
-    const bool is_long = p_.slices * pairs * k_split > 400 * card_.sm_count;
+    const bool is_long = tokens * pairs * k_split > 400 * card_.sm_count;
     int warps = 12 % k_split == 0 ? 12 : 16;
     if (parts > 1 || (!is_long && 8 % k_split == 0)) warps = 8;
-    const int per_sm = warps * parts == 8 ? 4 : 2;
+    int per_sm = warps * parts == 8 ? 4 : 2;
+    if (g_knob[4]) warps = g_knob[4], per_sm = g_knob[5];
     const int64_t blocks =
-        std::max(per_sm * card_.sm_count / p_.slices, ceil_div(pairs * k_split, 4096));
+        std::max(per_sm * card_.sm_count / tokens, ceil_div(pairs * k_split, 4096));
     const int groups = std::clamp<int64_t>(warps / k_split, 1, pairs);
     visit_(
-        Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * p_.slices});
+        Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * tokens});
   }
 
   void visit_mma(Tile tile) const {
     if (!suits(tile, p_.m, 8, 16)) return;
-    const int64_t blocks = p_.slices * ceil_div(p_.n, tile.rows) * ceil_div(p_.m, tile.tokens);
+    const int64_t blocks = slices_of_x(p_) * ceil_div(p_.n, tile.rows) * most_token_tiles(p_, tile.tokens);
     const auto visit_splits = [&](Source source, bool x_pass) {
       for (int warps = tile.rows / 16; warps <= mma_max_warps(tile, source); warps *= 2) {
         visit_(Plan{Kernel::mma, tile, warps, blocks, x_pass});
@@ -110,6 +118,14 @@ class Planner {
       if (tiles * split <= multiprocessors_for_clusters(split, card_))
         visit(split, tiles * split, false);
     }
+  }
+
+  void visit_grouped_wgmma(Kernel kernel, Tile tile) const {
+    // With parts, a tile starts at a multiple of eight tokens, which may cost a group one more.
+    const int parts = wgmma_parts(p_);
+    const int64_t tiles = ceil_div(p_.n, tile.rows) * most_token_tiles(p_, tile.tokens / parts);
+    if (p_.k > kLongestChain || 2 * tiles >= kLargest) return;
+    visit_(Plan{kernel, tile, 1, std::min<int64_t>(tiles, card_.sm_count), kernel == Kernel::wgmma});
   }
 
   const Product& p_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "core/problem.h"
 
@@ -47,6 +48,15 @@ constexpr int bfloat16_parts(const Product& p) {
   return p.x.dtype == Dtype::float32 ? 3 : p.x.dtype == Dtype::float16 ? 2 : 1;
 }
 
+constexpr int log2_of(unsigned power_of_two) { return std::bit_width(power_of_two) - 1; }
+
+constexpr int64_t slices_of_x(const Product& p) { return p.grouped ? 1 : p.slices; }
+
+// For one slice of x, whatever the offsets are. Each of them may cut a tile in two.
+constexpr int64_t most_token_tiles(const Product& p, int tokens) {
+  return std::min(ceil_div(p.m, tokens) + (p.grouped ? p.slices : 0), p.m);
+}
+
 constexpr int kGemvMaxWarps = 32;
 constexpr int kGemvWarpK = 1024;
 
@@ -78,6 +88,9 @@ inline constexpr Tile kWgmmaDirectTiles[] = {
                                                {192, 128}, {192, 160}};
 // clang-format on
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
+// Grouped products have tiles of their own, which shrink by quarters to fit what a group has left.
+inline constexpr Tile kWgmmaGroupedTiles[] = {{192, 64}, {256, 64}, {192, 128}, {256, 128}, {128, 256}};
+inline constexpr Tile kWgmmaDirectGroupedTiles[] = {{192, 64}, {192, 128}, {128, 256}};
 
 // The partial sums must fit in the ring.
 constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }

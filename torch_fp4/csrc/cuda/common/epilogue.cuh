@@ -3,8 +3,9 @@
 
 #include <cuda_fp16.h>
 
-#include "core/problem.h"
-#include "cuda/common/ptx.cuh"
+#include <type_traits>
+
+#include "cuda/common/groups.cuh"
 
 namespace fp4::cuda {
 
@@ -34,13 +35,21 @@ FP4_DEVICE uint32_t round_two(float first, float second) {
   }
 }
 
+// Gate's own operator, with the fast exponential and division.
+FP4_DEVICE float apply_gate(const Gate& g, float gate, float up) {
+  gate = min_or_nan(gate, g.limit);
+  up = -min_or_nan(-min_or_nan(up, g.limit), g.limit);
+  return (up + g.up_shift) * __fdividef(gate, 1 + __expf(-g.alpha * gate));
+}
+
 // What one weight row adds to the epilogue. Kernels load it early, to hide the latency.
 struct RowTerms {
-  float scale, bias;
+  float scale = 0, bias = 0;
 
   // Rows past the end are harmless.
   FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row) {
-    row = min(row, p.n - 1);
+    if (is_past_groups(p, slice)) return;
+    row = p.stored_row(min(row, p.n - 1));
     scale = p.w.global_scale.at(slice, row);
     bias = p.bias.data ? load_float(p.bias.data, p.bias.dtype, p.bias.index(slice, 0, row)) : 0.0f;
   }
@@ -55,13 +64,13 @@ struct RowTerms {
 // rows as its rows g and g + 8, so that a quarter warp writes whole sectors of the output.
 class FragmentStore {
  public:
-  FP4_DEVICE FragmentStore(const Product& p, int64_t slice, int64_t first_row, float correction)
+  FP4_DEVICE FragmentStore(const Product& p, const Group& group, int64_t first_row, float correction)
       : p_(p),
-        slice_(slice),
+        group_(group),
         row_(first_row),
         correction_(correction),
-        terms_{{p, slice, first_row}, {p, slice, first_row + 1}},
-        first_token_scale_(p.x.global_scale.at(slice, 0)) {}
+        terms_{{p, group.slice, first_row}, {p, group.slice, first_row + 1}},
+        first_token_scale_(p.x.global_scale.at(group.slice, 0)) {}
 
   // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after, for i below
   // `count`. The sums are used up. The whole warp must call it.
@@ -73,72 +82,119 @@ class FragmentStore {
       finish(sums, [&](int) { return first_token_scale_; });
     } else {
       // The warp loads the tokens' scales together, and hands them round.
-      const int lane = threadIdx.x % kWarpSize, own = lane % 4 * 2;
+      const int own = lane() % 4 * 2;
       float scales[ceil_div(8 * kCount, kWarpSize)];
 #pragma unroll
       for (int i = 0; i < std::size(scales); ++i)
-        scales[i] = x.at(slice_, min(first_token - own + kWarpSize * i + lane, p_.m - 1));
+        scales[i] = x.at(group_.slice, min(first_token - own + kWarpSize * i + lane(), p_.m - 1));
       finish(sums, [&](int token) {
         return __shfl_sync(kAllLanes, scales[token / kWarpSize], token + own);
       });
     }
 
-    if (row_ >= p_.n || first_token >= p_.m) return;
-    const int tokens = int(min(p_.m - first_token, int64_t(8 * count)));
+    if (row_ >= p_.n || first_token >= group_.end) return;
     const FloatView<void>& out = p_.out;
-    const int64_t index = out.index(slice_, first_token, row_);
-    const bool paired =
-        out.column_stride == 1 && out.dtype != Dtype::float32 &&
-        (p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2) %
-                2 ==
-            0;
-    if (!paired) {
-      for_each_token(index, tokens, sums, [&](int64_t at, float first, float second) {
-        store_float(out.data, out.dtype, at, first);
-        if (row_ + 1 < p_.n) store_float(out.data, out.dtype, at + out.column_stride, second);
-      });
+    const Places places = {out.index(group_.slice, first_token, p_.gate ? row_ / 2 : row_),
+                           int(max(group_.begin - first_token, int64_t(0))),
+                           int(min(group_.end - first_token, int64_t(8 * count)))};
+    const int64_t offsets = p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2;
+    if (p_.gate || out.column_stride != 1 || out.dtype == Dtype::float32 || offsets % 2 != 0) {
+      write_singly(places, sums);
     } else if (out.dtype == Dtype::bfloat16) {
-      store_pairs<Dtype::bfloat16>(index, tokens, sums);
+      write_pairs<Dtype::bfloat16>(places, sums);
     } else {
-      store_pairs<Dtype::float16>(index, tokens, sums);
+      write_pairs<Dtype::float16>(places, sums);
     }
   }
 
  private:
-  template <int kCount, class TokenScale>
-  FP4_DEVICE void finish(float (&sums)[kCount][4], TokenScale token_scale) const {
+  // Tokens count from the lane's first. A group begins within the first fragment.
+  struct Places {
+    int64_t index;
+    int begin, end;
+  };
+
+  // Calls `body` with a token, and its sums for the two rows.
+  template <int kCount, class Body>
+  static FP4_DEVICE void for_each_token(float (&sums)[kCount][4], Body body) {
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) {
-      const float scale = token_scale(i / 2 * 8 + i % 2);
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        float& sum = sums[i / 2][2 * row + i % 2];
-        sum = terms_[row].finish(sum, correction_, scale);
-      }
-    }
+    for (int i = 0; i < 2 * kCount; ++i) body(i / 2 * 8 + i % 2, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
   }
 
-  template <Dtype kDtype, int kCount>
-  FP4_DEVICE void store_pairs(int64_t index, int tokens, const float (&sums)[kCount][4]) const {
-    uint16_t* out = static_cast<uint16_t*>(p_.out.data);
-    for_each_token(out + index, tokens, sums, [](uint16_t* at, float first, float second) {
-      *reinterpret_cast<uint32_t*>(at) = round_two<kDtype>(first, second);
+  // Calls `body` with whether a token is to be written, where, and its two results.
+  template <class Out, int kCount, class Body>
+  FP4_DEVICE void for_each_place(const Places& places, float (&sums)[kCount][4], Body body) const {
+    Out* at = static_cast<Out*>(p_.out.data) + places.index;
+    for_each_token(sums, [&](int token, float first, float second) {
+      body(token < places.end && (token > 1 || token >= places.begin), at + token % 2 * p_.out.row_stride, first, second);
+      if (token % 2) at += 8 * p_.out.row_stride;
     });
   }
 
-  // `at` is an index or a pointer.
-  template <class Place, int kCount, class Write>
-  FP4_DEVICE void for_each_token(Place at, int tokens, const float (&sums)[kCount][4],
-                                 Write write) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i, at += 8 * p_.out.row_stride) {
-      if (8 * i < tokens) write(at, sums[i][0], sums[i][2]);
-      if (8 * i + 1 < tokens) write(at + p_.out.row_stride, sums[i][1], sums[i][3]);
+  template <int kCount, class TokenScale>
+  FP4_DEVICE void finish(float (&sums)[kCount][4], TokenScale token_scale) const {
+    for_each_token(sums, [&](int token, float& first, float& second) {
+      const float scale = token_scale(token);
+      first = terms_[0].finish(first, correction_, scale);
+      second = terms_[1].finish(second, correction_, scale);
+    });
+  }
+
+  template <Dtype kDtype, int kCount>
+  FP4_DEVICE void write_pairs(const Places& places, float (&sums)[kCount][4]) const {
+    for_each_place<uint16_t>(places, sums, [](bool present, uint16_t* at, float first, float second) {
+      store_if<4>(present, at, round_two<kDtype>(first, second));
+    });
+  }
+
+  // A loop over runs of fragments. Unrolled, this would be most of a kernel's code.
+  template <int kCount>
+  FP4_DEVICE void write_singly(Places places, float (&sums)[kCount][4]) const {
+    constexpr int kRun = kCount % 4 == 0 ? 4 : kCount % 2 == 0 ? 2 : 1;
+#pragma unroll 1
+    for (int first = 0; first < kCount && places.end > 0; first += kRun) {
+      float run[kRun][4];
+      pick<0, kCount>(sums, first, run);
+      if (p_.gate) for_each_token(run, [&](int, float& gate, float up) { gate = apply_gate(p_.gate, gate, up); });
+      if (p_.out.dtype == Dtype::bfloat16) {
+        write_run<__nv_bfloat16>(places, run);
+      } else if (p_.out.dtype == Dtype::float16) {
+        write_run<__half>(places, run);
+      } else {
+        write_run<float>(places, run);
+      }
+      places = {places.index + 8 * kRun * p_.out.row_stride, 0, places.end - 8 * kRun};
     }
   }
 
+  // Registers cannot be indexed, so this searches for the run that starts at `first`.
+  template <int kLow, int kHigh, int kCount, int kRun>
+  static FP4_DEVICE void pick(const float (&sums)[kCount][4], int first, float (&run)[kRun][4]) {
+    constexpr int kMiddle = (kLow + kHigh) / kRun / 2 * kRun;
+    if constexpr (kMiddle == kLow) {
+#pragma unroll
+      for (int i = 0; i < 4 * kRun; ++i) run[i / 4][i % 4] = sums[kLow + i / 4][i % 4];
+      pin(run);
+    } else if (first < kMiddle) {
+      pick<kLow, kMiddle>(sums, first, run);
+    } else {
+      pick<kMiddle, kHigh>(sums, first, run);
+    }
+  }
+
+  template <class Out, int kRun>
+  FP4_DEVICE void write_run(const Places& places, float (&run)[kRun][4]) const {
+    using Bits = std::conditional_t<sizeof(Out) == 2, uint16_t, uint32_t>;
+    const bool has_second = !p_.gate && row_ + 1 < p_.n;
+    for_each_place<Out>(places, run, [&](bool present, Out* at, float first, float second) {
+      store_if<sizeof(Out)>(present, at, bit_cast<Bits>(Out(first)));
+      store_if<sizeof(Out)>(present && has_second, at + p_.out.column_stride, bit_cast<Bits>(Out(second)));
+    });
+  }
+
   const Product& p_;
-  int64_t slice_, row_;
+  Group group_;
+  int64_t row_;
   float correction_;
   RowTerms terms_[2];
   float first_token_scale_;

@@ -12,8 +12,10 @@ namespace fp4::cuda {
 constexpr int kWarpSize = 32;
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
+FP4_DEVICE int lane() { return threadIdx.x % kWarpSize; }
+
 // Launches overlap from sm_90 on: a kernel may start while the one before it still runs. Until
-// this returns it may prefetch but never load or store, as that kernel may be writing its inputs.
+// this returns it may only prefetch, or load a hint for that: that kernel may be writing its inputs.
 FP4_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -54,6 +56,12 @@ FP4_DEVICE uint2 load_and_fetch_around(const void* address) {
   return value;
 }
 
+FP4_DEVICE int load_from_l2(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 template <class T>
 FP4_DEVICE T load(const void* address) {
   __builtin_assume(__isGlobal(address));
@@ -66,6 +74,13 @@ FP4_DEVICE void load_if(bool condition, const void* address, uint32_t& value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
                : "+r"(value)
                : "l"(address), "r"(int(condition)), "n"(8 * kBytes));
+}
+
+// Stores the low two or four bytes, with no branch.
+template <int kBytes>
+FP4_DEVICE void store_if(bool condition, void* address, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b%3 [%0], %1; }" ::"l"(address),
+               "r"(value), "r"(int(condition)), "n"(8 * kBytes));
 }
 
 // Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.
@@ -81,6 +96,14 @@ FP4_DEVICE const uint8_t* materialize(const uint8_t* pointer) {
   return pointer;
 }
 
+// Keeps the compiler from moving uses of the sums across a wait, or out of a branch.
+template <int kCount>
+FP4_DEVICE void pin(float (&sums)[kCount][4]) {
+#pragma unroll
+  for (float (&four)[4] : sums)
+    asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3]));
+}
+
 // Takes the bits of `mask` from `a` and the others from `b`. Written in C++, the compiler would
 // merge the mask with later ones and spend two instructions.
 FP4_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
@@ -94,6 +117,11 @@ FP4_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selectors));
   return result;
+}
+
+FP4_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 // Two bfloat16 values in a register.

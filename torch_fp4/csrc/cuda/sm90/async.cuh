@@ -90,34 +90,36 @@ FP4_DEVICE void meet_cluster() {
 struct BoxSource {
   CUtensorMap map;
   int last_slice;  // zero if all slices share their bytes
+  int row_shift;   // 1 if a box takes its rows from the two halves of a slice in turn
 
   FP4_DEVICE void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
   FP4_DEVICE void prefetch(int slice, int row, int byte) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-                 "r"(byte), "r"(row), "r"(min(slice, last_slice)));
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, 0, %2, %3}];" ::"l"(&map),
+                 "r"(byte), "r"(row >> row_shift), "r"(min(slice, last_slice)));
   }
 
   FP4_DEVICE void copy(uint32_t to, uint32_t barrier, int slice, int row, int byte) const {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-        "l"(&map), "r"(byte), "r"(row), "r"(min(slice, last_slice)), "r"(barrier)
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, 0, %3, %4}], [%5];" ::"r"(to),
+        "l"(&map), "r"(byte), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier)
         : "memory");
   }
 
   // To the same place and barrier in both blocks of a cluster.
   FP4_DEVICE void copy_to_pair(uint32_t to, uint32_t barrier, int slice, int row, int byte) const {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-        "l"(&map), "r"(byte), "r"(row), "r"(min(slice, last_slice)), "r"(barrier), "h"(uint16_t(3))
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, 0, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(byte), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier), "h"(uint16_t(3))
         : "memory");
   }
 };
 
 struct Extent {
   int64_t slices, rows, bytes;
+  int halves = 1;
 };
 
 // A box is swizzled over its own width, which is 64 or 128 bytes.
@@ -135,15 +137,16 @@ inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_
   // A dimension of size one may have any stride in torch, but not in a tensor map.
   const int64_t slices = operand.slice_stride ? extent.slices : 1;
   const int64_t row_stride = extent.rows > 1 ? operand.row_stride : round_up(extent.bytes, 16);
-  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes), cuuint64_t(extent.rows),
-                              cuuint64_t(slices)};
-  const cuuint64_t strides[] = {cuuint64_t(row_stride),
+  const cuuint32_t halves = extent.halves;
+  const cuuint64_t rows = extent.rows / halves;
+  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes), halves, rows, cuuint64_t(slices)};
+  const cuuint64_t strides[] = {(halves > 1 ? rows : 1) * row_stride, cuuint64_t(row_stride),
                                 cuuint64_t(slices > 1 ? operand.slice_stride : row_stride)};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes), halves, box_rows / halves, 1}, steps[] = {1, 1, 1, 1};
   BoxSource source;
-  source.last_slice = int(slices - 1);
+  source.last_slice = int(slices - 1), source.row_shift = halves - 1;
   const CUresult status =
-      encode(&source.map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(operand.data),
+      encode(&source.map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<uint8_t*>(operand.data),
              sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kPassThreads)
       (slice * round_up(tokens.value, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
   const int first_k = stage * kWgmmaStageK + threadIdx.x % 4 * kPiece;
   wait_for_previous_kernel();
-  if (slice >= p.slices) return;
+  if (slice >= slices_of_x(p)) return;
 #pragma unroll 1
   for (int part = 0; part < (kSource == Source::wide ? parts : 1); ++part) {
     Pair pairs[kPiece / 2];
@@ -68,8 +68,8 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
   const int64_t stages = ceil_div(p.k, kWgmmaStageK), bytes = stages * kStageBytes;
   const int parts = wgmma_parts(p);
   const int64_t slice_bytes = round_up(p.m, 8) * parts * bytes;
-  auto* data = static_cast<uint8_t*>(scratch.allocate(p.slices * slice_bytes));
-  const Grid grid = {dim3(ceil_div(4 * p.slices * p.m * stages, kPassThreads)), kPassThreads};
+  auto* data = static_cast<uint8_t*>(scratch.allocate(slices_of_x(p) * slice_bytes));
+  const Grid grid = {dim3(ceil_div(4 * slices_of_x(p) * p.m * stages, kPassThreads)), kPassThreads};
   with_format_and_source(p, [&](auto format, auto source) {
     launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts,
                                                data);
@@ -85,14 +85,7 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
 
 void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
   using namespace sm90;
-  const TokenRows x = reorder_x(p, scratch, queue);
-  with_format(p.format, [&](auto format) {
-    with_tile<kWgmmaTiles>(plan.tile, [&](auto rows, auto tokens) {
-      using S = Shape<Kernel::wgmma, rows(), tokens()>;
-      launch_pipeline<Bfloat16Math<decltype(format)::value, S, WordOrderDecoder>>(p, x, plan, {},
-                                                                                  queue);
-    });
-  });
+  launch_bfloat16<Kernel::wgmma, kWgmmaTiles, kWgmmaGroupedTiles, WordOrderDecoder>(p, reorder_x(p, scratch, queue), plan, queue);
 }
 
 }  // namespace fp4::cuda

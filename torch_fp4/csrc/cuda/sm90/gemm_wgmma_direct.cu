@@ -40,13 +40,7 @@ class MemoryOrderDecoder {
 
 void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue) {
   using namespace sm90;
-  with_format(p.format, [&](auto format) {
-    with_tile<kWgmmaDirectTiles>(plan.tile, [&](auto rows, auto tokens) {
-      using S = Shape<Kernel::wgmma_direct, rows(), tokens()>;
-      launch_pipeline<Bfloat16Math<decltype(format)::value, S, MemoryOrderDecoder>>(
-          p, {p.x, p.m, 2 * p.k}, plan, {}, queue);
-    });
-  });
+  launch_bfloat16<Kernel::wgmma_direct, kWgmmaDirectTiles, kWgmmaDirectGroupedTiles, MemoryOrderDecoder>(p, {p.x, p.m, 2 * p.k}, plan, queue);
 }
 
 }  // namespace fp4::cuda

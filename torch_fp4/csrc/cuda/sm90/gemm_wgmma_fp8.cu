@@ -230,7 +230,7 @@ class Fp8Math {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = min(work.first_row + int(S::own_row()) + row, int(p.n) - 1);
-      tops[row] = load<uint8_t>(arguments.w_tops + work.slice * p.n + index);
+      tops[row] = load<uint8_t>(arguments.w_tops + work.slice() * p.n + index);
     }
     // Warpgroups pause at different times, so that the tensor cores always have work.
     int length = warp_uniform(kInterval >> threadIdx.x / kGroupThreads);

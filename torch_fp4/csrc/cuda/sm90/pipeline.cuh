@@ -8,6 +8,7 @@
 #include "cuda/sm90/main_loop.cuh"
 #include "cuda/sm90/reduce.cuh"
 
+extern int g_knob[8];
 namespace fp4::cuda::sm90 {
 
 template <class MathArguments>
@@ -15,57 +16,70 @@ struct Parameters {
   BoxSource w, x;
   Schedule schedule;
   ScaleSteps scale_steps;
-  int parts;  // so many neighbouring groups of eight tokens add up to one
+  int knob[4];
   MathArguments math;
   Product p;
 };
 
+#define KNOB(i) in.knob[i]
 // Enough to keep memory busy until the first copies start. More would only delay them.
 constexpr int kEarlyPrefetchBytes = 16 * 1024;
 
-// Copies one team's stages.
-template <class S>
-FP4_DEVICE void produce(const BoxSource& w, const BoxSource& x, const Schedule& s, uint32_t shared,
-                        int team) {
+// Copies one team's stages of a tile.
+template <class S, class In>
+FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, RingWriter<S>& ring) {
+  const bool shares = S::kTeams == 1 && !S::kGrouped && in.schedule.sharers > 1;
+  const int own_tokens = shares ? rank_in_cluster() * (S::kTokens / 2) : 0;
+  const int strips = S::kGrouped ? work.strips : 1;
+#pragma unroll 1
+  for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
+    uint32_t barrier;
+    const uint32_t stage = ring.claim(strips, barrier);
+    if (!is_elected()) continue;
+    in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
+#pragma unroll 1
+    for (int strip = 0, token = own_tokens; strip < strips; ++strip, token += S::kStripTokens) {
+#pragma unroll
+      for (int box = 0; box < S::kTokenBoxes; ++box) {
+        const uint32_t to = stage + box * S::kTokenBoxSize + token * kTokenBoxBytes;
+        const int byte = (i * S::kTokenBoxes + box) * kTokenBoxBytes;
+        if (shares) {
+          in.x.copy_to_pair(to, barrier, work.slice(), work.first_token + token, byte);
+        } else {
+          in.x.copy(to, barrier, work.slice(), work.first_token + token, byte);
+        }
+      }
+    }
+  }
+}
+
+// A warp's work, of which one lane does most.
+template <class S, class In>
+FP4_DEVICE void produce(const In& in, uint32_t shared, int team) {
   RingWriter<S> ring(shared, team);
-  const int own_tokens = s.sharers == 1 ? 0 : rank_in_cluster() * (S::kTokens / 2);
-  bool started = false;
-  s.for_each_tile<S>([&](const Work& work) {
+  bool started = S::kGrouped;
+  in.schedule.template for_each_tile<S>(in.p, [&](const Work& work) {
     if (!started) {
       constexpr int kAhead = kEarlyPrefetchBytes / (S::kRows * kCodeBoxBytes);
 #pragma unroll 1
       for (int i = work.first_stage + team; i < min(work.end_stage, work.first_stage + kAhead);
            i += S::kTeams)
-        w.prefetch(work.slice, work.first_row, i * kCodeBoxBytes);
+        if (is_elected()) in.w.prefetch(work.slice(), work.first_row, i * kCodeBoxBytes);
       wait_for_previous_kernel();
       started = true;
     }
-#pragma unroll 1
-    for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
-      uint32_t barrier;
-      const uint32_t stage = ring.claim(barrier);
-      w.copy(stage + S::kCodesOffset, barrier, work.slice, work.first_row, i * kCodeBoxBytes);
-#pragma unroll
-      for (int box = 0; box < S::kTokenBoxes; ++box) {
-        const uint32_t to = stage + box * S::kTokenBoxSize + own_tokens * kTokenBoxBytes;
-        const int byte = (i * S::kTokenBoxes + box) * kTokenBoxBytes;
-        if (S::kTeams > 1 || s.sharers == 1) {
-          x.copy(to, barrier, work.slice, work.first_token, byte);
-        } else {
-          x.copy_to_pair(to, barrier, work.slice, work.first_token + own_tokens, byte);
-        }
-      }
-    }
+    if constexpr (S::kGrouped) if (KNOB(0) == 0) prefetch_first_scales<S>(in.p, work);
+    copy_tile<S>(in, work, team, ring);
   });
   let_next_kernel_start();
 }
 
 // Adds up the parts of x. The results come first; returns how many there are.
 template <int kCount>
-FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts) {
+FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts_log2) {
   int count = kCount;
 #pragma unroll 1
-  for (; parts > 1; parts /= 2, count /= 2) {
+  for (; parts_log2 > 0; --parts_log2, count /= 2) {
 #pragma unroll
     for (int i = 0; i < kCount / 2 * 4; ++i)
       sums[i / 4][i % 4] = sums[i / 4 * 2][i % 4] + sums[i / 4 * 2 + 1][i % 4];
@@ -73,24 +87,37 @@ FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts) {
   return count;
 }
 
+// Each number of strips has a main loop and an epilogue of its own. If they shared their sums, the
+// assembler would run the wgmmas one by one.
+template <class Math, int kStrips = 1, class S = typename Math::S>
+FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, const Work& work,
+                              RingReader<S>& ring, uint32_t shared) {
+  if constexpr (kStrips < S::kStrips) {
+    if (work.strips > kStrips) return multiply_tile<Math, 2 * kStrips>(in, work, ring, shared);
+  }
+  typename Math::Scales scales(in.p, in.scale_steps, work);
+  wait_for_previous_kernel();
+  scales.request(work.first_stage + S::team());
+  const FragmentStore store(in.p, work.group, work.first_row + S::own_row(), Math::kCorrection);
+  float sums[kStrips * S::kStripTokens / 8][4] = {};
+  Math::accumulate(in.p, in.math, work, ring, scales, sums);
+
+  const int parts_log2 = S::kTakesParts ? in.schedule.parts_log2 : 0;
+  const int count = fold_parts(sums, parts_log2);
+  const uint32_t first_token = (uint32_t(work.first_token) >> parts_log2) + threadIdx.x % 4 * 2;
+  if constexpr (S::kGrouped) {
+    store(first_token, sums, count);
+  } else {
+    reduce_and_store<S>(sums, count, shared, in.schedule.k_split, store, first_token);
+  }
+}
+
 template <class Math, class S = typename Math::S>
 FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, uint32_t shared) {
-  const Schedule& s = in.schedule;
-  RingReader<S> ring(shared, s.sharers);
-  s.for_each_tile<S>([&](const Work& work) {
-    typename Math::Scales scales(in.p, in.scale_steps, work);
-    wait_for_previous_kernel();
-    scales.request(work.first_stage + S::team());
-    const FragmentStore store(in.p, work.slice, work.first_row + S::own_row(), Math::kCorrection);
-    float sums[S::kTokens / 8][4] = {};
-    Math::accumulate(in.p, in.math, work, ring, scales, sums);
-
-    const int count = fold_parts(sums, S::kTakesParts ? in.parts : 1);
-    const int first_token =
-        uint32_t(work.first_token) / S::kTokens * 8 * count + threadIdx.x % 4 * 2;
-    reduce_and_store<S>(sums, count, shared, s.k_split, store, first_token);
-  });
-  if (s.sharers > 1) meet_cluster();  // the other block may still release stages here
+  const int sharers = S::kGrouped ? 1 : in.schedule.sharers;
+  RingReader<S> ring(shared, sharers);
+  in.schedule.template for_each_tile<S>(in.p, [&](const Work& work) { multiply_tile<Math>(in, work, ring, shared); });
+  if (sharers > 1) meet_cluster();  // the other block may still release stages here
 }
 
 template <class Math, class S = typename Math::S>
@@ -107,7 +134,7 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 
   if (producer >= 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kProducerRegisters));
-    if (producer < S::kTeams && is_elected()) produce<S>(in.w, in.x, in.schedule, shared, producer);
+    if (producer < S::kTeams) produce<S>(in, shared, producer);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumerRegisters));
     consume<Math>(in, shared);
@@ -124,19 +151,34 @@ struct TokenRows {
 template <class Math, class S = typename Math::S>
 void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
                      const typename Math::Arguments& arguments, const Queue& queue) {
-  const Schedule schedule(p, x.rows, plan);
+  const Schedule schedule(p, x.rows, x.parts, plan);
   const Parameters<typename Math::Arguments> parameters = {
-      make_box_source(p.w, {p.slices, p.n, p.k / 2}, S::kRows, kCodeBoxBytes),
-      make_box_source(x.operand, {p.slices, x.rows, x.bytes}, S::kTokens / schedule.sharers,
+      make_box_source(p.w, {p.slices, p.n, p.k / 2, p.gate.rows == GateRows::halves ? 2 : 1}, S::kRows, kCodeBoxBytes),
+      make_box_source(x.operand, {slices_of_x(p), x.rows, x.bytes}, S::kStripTokens / schedule.sharers,
                       kTokenBoxBytes),
       schedule,
       ScaleSteps(p),
-      x.parts,
+      {g_knob[0], g_knob[1], g_knob[2], g_knob[3]},
       arguments,
       p};
   launch<pipeline_kernel<Math>>(
       queue, {dim3(plan.blocks), S::kThreads, S::kSharedBytes, plan.k_split * schedule.sharers},
       parameters);
+}
+
+// Both bfloat16 kernels.
+template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles, template <Format> class Decoder>
+void launch_bfloat16(const Product& p, const TokenRows& x, const Plan& plan, const Queue& queue) {
+  const auto launch_tile = [&](auto grouped) {
+    return [&](auto rows, auto tokens) {
+      using S = Shape<kKernel, rows(), tokens(), decltype(grouped)::value>;
+      with_format(p.format, [&](auto format) {
+        launch_pipeline<Bfloat16Math<format(), S, Decoder>>(p, x, plan, {}, queue);
+      });
+    };
+  };
+  if (p.grouped) return with_tile<kGroupedTiles>(plan.tile, launch_tile(std::true_type()));
+  with_tile<kTiles>(plan.tile, launch_tile(std::false_type()));
 }
 
 }  // namespace fp4::cuda::sm90

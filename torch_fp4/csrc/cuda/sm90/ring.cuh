@@ -13,10 +13,13 @@ constexpr int kGroupRows = 64;
 constexpr int kCodeBoxBytes = kWgmmaStageK / 2;
 constexpr int kTokenBoxBytes = 128;
 
-template <Kernel kKernel, int kTileRows, int kTileTokens>
+template <Kernel kKernel, int kTileRows, int kTileTokens, bool kIsGrouped = false>
 struct Shape {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens;
   static constexpr int kFragments = kTokens / 8;
+  static constexpr bool kGrouped = kIsGrouped;
+  // A tile's tokens are copied and multiplied in strips, as many as it has tokens for.
+  static constexpr int kStrips = kGrouped ? 4 : 1, kStripTokens = kTokens / kStrips;
   static constexpr int kMaxSplit = wgmma_max_split({kRows, kTokens});
   // A team has a warpgroup for every 64 rows. Teams take turns along k.
   static constexpr int kTeamThreads = kRows / kGroupRows * kGroupThreads;
@@ -110,9 +113,11 @@ class RingWriter : RingCursor<S> {
   FP4_DEVICE RingWriter(uint32_t shared, int team) : RingCursor<S>(shared, team) {}
 
   // Returns the stage to fill, and the barrier for its copies.
-  FP4_DEVICE uint32_t claim(uint32_t& barrier) {
+  FP4_DEVICE uint32_t claim(int strips, uint32_t& barrier) {
     wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
-    arrive_expecting(barrier = this->full(this->slot_), S::kStageBytes);
+    const int missing = (S::kStrips - strips) * (S::kCodesOffset / S::kStrips);
+    barrier = this->full(this->slot_);
+    if (is_elected()) arrive_expecting(barrier, S::kStageBytes - missing);
     return this->advance();
   }
 };

@@ -10,7 +10,7 @@ namespace fp4::cuda::sm90 {
 
 // Any scale layout as a few distances, so that the kernel has no branch on it.
 struct ScaleSteps {
-  uint32_t next_row;  // from an even row
+  int64_t next_row;  // from an even row
   uint32_t one_piece, two_pieces, one_stage, two_stages;
   uint32_t sector_mask;  // the stages with none of these bits begin a new sector
 
@@ -19,11 +19,20 @@ struct ScaleSteps {
     const auto pieces = [&](int count) {
       return scale_column_offset(layout, count * kPiece / block_size(p.format));
     };
-    next_row = scale_row_offset(layout, 1, p.w.scales.row_stride);
+    next_row = scale_row_offset(layout, p.stored_row(1), p.w.scales.row_stride);
     one_piece = pieces(1), two_pieces = pieces(2), one_stage = pieces(4), two_stages = pieces(8);
     sector_mask = layout == ScaleLayout::row ? 32 / one_stage - 1 : 0;
   }
 };
+
+// The producer runs a ring ahead, so it can spare the consumers a wait at the start of each tile.
+template <class S>
+FP4_DEVICE void prefetch_first_scales(const Product& p, const Work& work) {
+  const int end = work.end_stage ? min(work.first_row + S::kRows, int(p.n)) : 0;
+#pragma unroll 1
+  for (int row = work.first_row + lane(); row < end; row += kWarpSize)
+    prefetch_to_l2(p.w.scales.data + work.slice() * p.w.scales.slice_stride + p.stored_row(row) * p.w.scales.row_stride);
+}
 
 // The scales of a lane's two rows. Lane t of a quad has those of piece t in each stage.
 template <Format kFormat, class S>
@@ -35,7 +44,7 @@ class ScaleStream {
         end_stage_(min(work.end_stage, int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
     const uint32_t last = p.n - 1, row = min(work.first_row + S::own_row(), last & ~1);
     const int first = work.first_stage + S::team();
-    rows_[0] = p.w.scales.row(work.slice, row) + threadIdx.x % 2 * steps.one_piece +
+    rows_[0] = p.w.scales.row(work.slice(), p.stored_row(row)) + threadIdx.x % 2 * steps.one_piece +
                threadIdx.x / 2 % 2 * steps.two_pieces + distance(0, first);
     rows_[1] = rows_[0] + (row < last ? steps.next_row : 0);
     if (S::team() != 0) return;

@@ -15,14 +15,6 @@ FP4_DEVICE void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving uses of the sums across a wait.
-template <int kCount>
-FP4_DEVICE void pin(float (&sums)[kCount][4]) {
-#pragma unroll
-  for (float (&four)[4] : sums)
-    asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3]));
-}
-
 // Describes rows of 128 bytes in TMA's 128-byte swizzle, 32 bytes of k from `stage + offset` on.
 FP4_DEVICE uint64_t describe_tokens(uint32_t stage, uint32_t offset) {
   constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t(8 * 128 >> 4) << 32;

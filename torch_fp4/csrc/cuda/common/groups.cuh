@@ -1,0 +1,79 @@
+// Finds a block's work in a grouped product. Only the device knows the offsets, so each warp reads
+// them for itself, 32 at a time. The rows past the last offset count as one more group.
+#pragma once
+
+#include "core/problem.h"
+#include "cuda/common/ptx.cuh"
+
+namespace fp4::cuda {
+
+// The tokens that a slice of the weight serves.
+struct Group {
+  int64_t slice, begin, end;
+};
+
+FP4_DEVICE Group whole_slice(const Product& p, int64_t slice) { return {slice, 0, p.m}; }
+
+// Such rows have no weight, and become zeros.
+FP4_DEVICE bool is_past_groups(const Product& p, int64_t slice) { return slice >= p.slices; }
+
+// Bypasses L1, so a read before the previous kernel is done leaves nothing stale behind.
+FP4_DEVICE int unclamped_end(const Product& p, int slice) {
+  return slice < p.slices ? min(load_from_l2(p.offsets + slice), int(p.m)) : int(p.m);
+}
+
+// Clamping cannot change which offset is the first to lie beyond a token.
+FP4_DEVICE int slice_of_token(const Product& p, int token) {
+  for (int first = 0;; first += kWarpSize) {
+    const uint32_t beyond = __ballot_sync(kAllLanes, unclamped_end(p, first + lane()) > token);
+    if (beyond) return first + __ffs(beyond) - 1;
+  }
+}
+
+// Cuts each group into tiles of 2^tokens_log2 tokens, and numbers them all in order. A group's
+// first tile starts at a multiple of `alignment`, a power of two.
+class TokenTiles {
+ public:
+  FP4_DEVICE TokenTiles(const Product& p, int tokens_log2, int alignment = 1)
+      : p_(p), tokens_log2_(tokens_log2), alignment_(alignment) {}
+
+  // Returns false past the last tile. The whole warp calls it, with an index that never falls.
+  FP4_DEVICE bool find(uint32_t index, Group& group, int& first_token) {
+    for (; first_slice_ <= p_.slices; first_slice_ += kWarpSize) {
+      const int end = scan(max(unclamped_end(p_, first_slice_ + lane()), rows_before_),
+                           [](int a, int b) { return max(a, b); });
+      const int previous = __shfl_up_sync(kAllLanes, end, 1);
+      const int begin = lane() == 0 ? rows_before_ : previous, start = begin & -alignment_;
+      const int own = begin < end ? ((end - start - 1) >> tokens_log2_) + 1 : 0;
+      const int through = tiles_before_ + scan(own, [](int a, int b) { return a + b; });
+
+      if (const uint32_t beyond = __ballot_sync(kAllLanes, index < through)) {
+        const int owner = __ffs(beyond) - 1;
+        const auto of_owner = [&](int value) { return __shfl_sync(kAllLanes, value, owner); };
+        group = {first_slice_ + owner, of_owner(begin), of_owner(end)};
+        first_token = of_owner(start + ((index - (through - own)) << tokens_log2_));
+        return true;
+      }
+      rows_before_ = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+      tiles_before_ = __shfl_sync(kAllLanes, through, kWarpSize - 1);
+    }
+    return false;
+  }
+
+ private:
+  template <class Combine>
+  static FP4_DEVICE int scan(int value, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int other = __shfl_up_sync(kAllLanes, value, distance);
+      if (lane() >= distance) value = combine(value, other);
+    }
+    return value;
+  }
+
+  const Product& p_;
+  int tokens_log2_, alignment_;
+  int first_slice_ = 0, rows_before_ = 0, tiles_before_ = 0;
+};
+
+}  // namespace fp4::cuda
