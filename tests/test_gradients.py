@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from gradient_checks import assert_rounded_once, differentiable, peak_bytes
+from gradient_checks import assert_rounded_once, differentiable
 from torch.utils.checkpoint import checkpoint
 from vocabulary import SCALE_DTYPE, WEIGHT_ONLY_KINDS, assert_all, each_format, each_of, unit
 
 from torch_fp4 import _input_gradient
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
+from torch_fp4._testing.memory import peak_bytes
 
 
 def assert_gradients(operands, grad):

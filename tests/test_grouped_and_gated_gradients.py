@@ -6,7 +6,7 @@ import math
 
 import pytest
 import torch
-from gradient_checks import assert_rounded_once, differentiable, peak_bytes
+from gradient_checks import assert_rounded_once, differentiable
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
@@ -15,6 +15,7 @@ from vocabulary import GROUPED_AND_GATED, WEIGHT_ONLY_KINDS, assert_all, assert_
 from torch_fp4 import _groups, _input_gradient
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
+from torch_fp4._testing.memory import peak_bytes
 
 each_op = pytest.mark.parametrize("op", GROUPED_AND_GATED.values(), ids=GROUPED_AND_GATED)
 each_grouped_op = pytest.mark.parametrize("gate", [None, "gpt-oss"])

@@ -20,7 +20,7 @@ from vocabulary import (
     run_into,
 )
 
-from torch_fp4 import _cpu, _plan
+from torch_fp4 import _cpu, _plan, batch_invariant
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
 
@@ -157,12 +157,12 @@ def placed_arguments(operands, placed, typed):
 
 @pytest.mark.examples(200)
 def test_any_product(device, for_all):
-    def check(case, kernel, placed, typed, streams, out):
+    def check(case, kernel, invariant, placed, typed, streams, out):
         operands = case.build(device)
         arguments = placed_arguments(operands, placed, typed)
         if case.op_name == case.op:
             arguments["streams"] = streams
-        with selected(kernel, device):
+        with selected(kernel, device), batch_invariant(invariant):
             result = operands.op(**arguments)
             operands.assert_close(result)
             if out and case.op_name == case.op:
@@ -181,6 +181,7 @@ def test_any_product(device, for_all):
         check,
         case=cases(),
         kernel=kernels_of(device),
+        invariant=one_of(False, False, False, True),
         placed=some_placements,
         typed=st.booleans(),
         streams=one_of(0, 0, 2),
