@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 
 import pytest
 import torch
 from gradient_checks import assert_rounded_once, differentiable
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 from vocabulary import GROUPED_AND_GATED, WEIGHT_ONLY_KINDS, assert_all, assert_equal, each_of
 
@@ -132,15 +131,19 @@ def test_shapes_and_routings(any_way, gate, m, n, k, offsets):
     check(case, any_way, offsets=offsets)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.integers(0, 20), min_size=1, max_size=9), st.integers(0, 5))
-def test_bands_hold_each_row_once(sizes, spare_rows):
-    rows, sizes = max(sum(sizes) + spare_rows, 1), torch.tensor(sizes)
-    bands = _groups.cut_into_bands(sizes.cumsum(0).int(), rows)
-    is_used = bands.rows < rows
-    assert_equal(bands.rows[is_used], torch.arange(sizes.sum()))
-    assert_equal(bands.groups[:, None].expand_as(is_used)[is_used], torch.repeat_interleave(sizes))
-    assert len(bands.groups) < 2 * len(sizes)
+@pytest.mark.parametrize("groups", [1, 2, 9])
+@pytest.mark.parametrize("largest", [1, 3, 20])
+def test_bands_hold_each_row_once(groups, largest):
+    for sizes, spare_rows in zip(
+        torch.randint(largest + 1, (30, groups)), itertools.cycle([0, 0, 5])
+    ):
+        rows = max(int(sizes.sum()) + spare_rows, 1)
+        bands = _groups.cut_into_bands(sizes.cumsum(0).int(), rows)
+        is_used = bands.rows < rows
+        owners = bands.groups[:, None].expand_as(is_used)
+        assert_equal(bands.rows[is_used], torch.arange(sizes.sum()))
+        assert_equal(owners[is_used], torch.repeat_interleave(sizes))
+        assert len(bands.groups) < 2 * groups
 
 
 def test_every_dimension_is_cut(any_way, monkeypatch):

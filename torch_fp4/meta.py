@@ -214,7 +214,7 @@ def _product(*args: Any, out_dtype: torch.dtype | None = None, **options: Any) -
     return product.x.new_empty(product.result_shape, dtype=product.result_dtype(out_dtype))
 
 
-def _weight_only_product(op: str, *tensors: Tensor | None, **options: Any) -> Tensor:
+def _weight_only_product(op: str, *tensors: Any, **options: Any) -> Tensor:
     """These schemas order their tensors unlike gemm's."""
     arguments = getattr(torch.ops.fp4, op).default._schema.arguments
     named = {argument.name: tensor for argument, tensor in zip(arguments, tensors, strict=False)}
