@@ -70,6 +70,8 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
   switch (plan.kernel) {
     case Kernel::gemv:
       return launch_gemv(p, plan, queue);
+    case Kernel::skinny:
+      return launch_skinny(p, plan, queue);
     case Kernel::mma:
       return launch_mma(plan.x_pass ? widen_x(p, scratch, queue) : p, plan, queue);
 #ifdef FP4_WITH_SM90
@@ -88,7 +90,7 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
 // Zeroes the rows that no offset can reach, and returns the product of the others.
 Product reachable_rows(Product p, cudaStream_t stream) {
   const int64_t rows = p.slices == 0 ? 0 : std::min<int64_t>(p.m, INT32_MAX);
-  const int64_t row_bytes = (p.gate ? p.n / 2 : p.n) * bits_per_element(p.out.dtype) / 8;
+  const int64_t row_bytes = result_columns(p) * bits_per_element(p.out.dtype) / 8;
   if (rows < p.m)
     check(cudaMemsetAsync(static_cast<char*>(p.out.data) + rows * row_bytes, 0, (p.m - rows) * row_bytes, stream), "zero the result");
   p.m = rows;

@@ -89,7 +89,8 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
 
 float estimate_us(const Product& p, const Plan& plan, const Card& card) {
   const auto product_us = plan.kernel == Kernel::gemv  ? gemv_us
-                          : plan.kernel == Kernel::mma ? mma_us
+                          : plan.kernel == Kernel::skinny ? gemv_us
+ : plan.kernel == Kernel::mma ? mma_us
                                                        : wgmma_us;
   return x_pass_us(p, plan, card) + product_us(p, plan, card);
 }

@@ -29,7 +29,7 @@ struct Parameters {
   RowSteps code_steps, scale_steps;
   bool whole_pieces;  // a piece's codes are one aligned load, and so are its scales
   int parts;
-  int64_t first_token_tile, first_slice;
+  int64_t token_tiles, first_token_tile, first_slice;
 };
 
 // A lane's rows: two neighbours in each 16.
@@ -122,13 +122,14 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   if (p.grouped) {
     wait_for_previous_kernel();
     int first;
-    if (!TokenTiles(p, log2_of(8 * kTokenTiles)).find(token_tile, group, first)) return;
-    first_token = first;
-    if (is_past_groups(p, group.slice)) {
-      float zeros[kTokenTiles][4] = {};
-      if (warp < kRowTiles) FragmentStore(p, group, first_row + 16 * warp, 0)(first_token + 2 * member, zeros);
-      return;
+    TokenTiles tiles(p, log2_of(8 * kTokenTiles));
+    if (!tiles.find(token_tile, group, first)) {
+      // If there are rows past the last group, the grid has blocks to spare for them.
+      const int64_t used = tiles.count(), threads = warps * kWarpSize;
+      const int64_t block = (token_tile - used) * gridDim.x + blockIdx.x;
+      return tiles.zero_rest(block * threads + warp * kWarpSize + threadIdx.x, (in.token_tiles - used) * gridDim.x * threads);
     }
+    first_token = first;
   }
 
   int64_t k = warp * kMmaWarpK + member * kPiece;
@@ -198,8 +199,8 @@ void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
       p, RowSteps([&](int row) { return code_row_offset(p.w.layout, p.stored_row(row), p.w.row_stride); }),
       RowSteps(
           [&](int row) { return scale_row_offset(p.w.scales.layout, p.stored_row(row), p.w.scales.row_stride); }),
-      has_whole_pieces(p), bfloat16_parts(p)};
-  const int64_t slices = slices_of_x(p), token_tiles = most_token_tiles(p, plan.tile.tokens);
+      has_whole_pieces(p), bfloat16_parts(p), most_token_tiles(p, plan.tile.tokens)};
+  const int64_t slices = slices_of_x(p), token_tiles = in.token_tiles;
   for (in.first_slice = 0; in.first_slice < slices; in.first_slice += kMaxGridSide) {
     for (in.first_token_tile = 0; in.first_token_tile < token_tiles;
          in.first_token_tile += kMaxGridSide) {

@@ -23,6 +23,7 @@ struct Parameters {
   int pairs_per_block;
   int longer_blocks;             // the first so many take one pair more
   int pair_step, member_step;  // in stored rows
+  int prefetched, early;
 };
 
 // The order in which rows are visited, two at a time. With blocked scales it is the order of the
@@ -178,8 +179,7 @@ FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
 template <ScaleLayout kLayout>
 FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pair, int pairs,
                             const float* partial_sums, float correction) {
-  const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
-  const int threads = blockDim.z * blockDim.y * kWarpSize;
+  const int thread = thread_in_block(), threads = threads_in_block();
   if (thread >= round_up(2 * pairs, kWarpSize)) {
     // Most warps have no row to finish, and make room for the next kernel.
     asm volatile("bar.arrive 0, %0;" ::"r"(threads) : "memory");
@@ -195,7 +195,7 @@ FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pa
     float sum = 0;
 #pragma unroll 4
     for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
-    float result = is_past_groups(p, slice) ? 0 : terms.finish(sum, correction, token_scale);
+    float result = terms.finish(sum, correction, token_scale);
     int column = row_of(i);
     if (p.gate) {
       result = apply_gate(p.gate, result, __shfl_xor_sync(3 << (lane() & ~1), result, 1));
@@ -204,6 +204,14 @@ FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pa
     if (row_of(i) < p.n && !(p.gate && i % 2))
       store_float(p.out.data, p.out.dtype, p.out.index(token, 0, column), result);
   }
+}
+
+// For a token that no group has.
+FP4_DEVICE void zero_rows(const Product& p, int token, int first_pair, int pairs) {
+  const int per_pair = p.gate ? 1 : 2, end = min(per_pair * (first_pair + pairs), int(result_columns(p)));
+#pragma unroll 1
+  for (int column = per_pair * first_pair + thread_in_block(); column < end; column += threads_in_block())
+    store_float(p.out.data, p.out.dtype, p.out.index(token, 0, column), 0);
 }
 
 // 64 registers let 32 warps share a multiprocessor.
@@ -220,11 +228,11 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   const int first_k = (threadIdx.y * kWarpSize + threadIdx.x) * kPiece;
 
   // The offsets may not be written yet. They nearly always are, so they serve as a guess.
-  int slice = kGrouped ? min(slice_of_token(p, token), int(p.slices) - 1) : token;
+  int slice = kGrouped ? max(slice_of_token(p, token), 0) : token;
   WeightColumn<kFormat, kLayout> w(in, slice, first_k);
   w.prefetch_first_scales(begin);
 #pragma unroll 1
-  for (int pair = begin; pair < min(end, begin + kPairsPrefetched * step); pair += step)
+  for (int pair = begin; pair < min(end, begin + in.early * step); pair += step)
     w.prefetch_pair(pair);
   wait_for_previous_kernel();
 
@@ -241,8 +249,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   if constexpr (kGrouped) {
     const int guess = slice;
     slice = slice_of_token(p, token);
-    if (is_past_groups(p, slice))
-      return finish_rows<kLayout>(p, token, slice, first_pair, pairs, partial_sums, 0);
+    if (slice < 0) return zero_rows(p, token, first_pair, pairs);
     if (slice != guess) w = {in, slice, first_k}, load_first_pairs();
   }
 
@@ -254,7 +261,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     for (int i = 0; i < kPairsInFlight; ++i) {
       const int pair = round + i * step;
       if (i > 0 && pair >= end) break;
-      if (pair + kPairsPrefetched * step < end) w.prefetch_pair(pair + kPairsPrefetched * step);
+      if (pair + in.prefetched * step < end && pair + in.prefetched * step >= begin + in.early * step) w.prefetch_pair(pair + in.prefetched * step);
       float sums[x.kParts][4] = {};
       w.pick_scales(rows[i]);
       x.multiply(rows[i], sums);
@@ -273,7 +280,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
   const int tokens = slices_of_x(p) * p.m;
   const int pairs = gemv_row_pairs(p), blocks = plan.blocks / tokens;
-  Parameters in = {p, pairs / blocks, pairs % blocks, int(p.stored_row(2)), int(p.stored_row(1))};
+  Parameters in = {p, pairs / blocks, pairs % blocks, int(p.stored_row(2)), int(p.stored_row(1)), g_knob[0] ? g_knob[0] : 3, g_knob[1] ? g_knob[1] : g_knob[0] ? g_knob[0] : 3};
   const Grid grid = {dim3(blocks, tokens), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
   // Each token of a grouped product is a slice of its own.

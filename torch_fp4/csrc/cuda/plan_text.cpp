@@ -10,7 +10,7 @@
 namespace fp4::cuda {
 namespace {
 
-constexpr const char* kKernelNames[] = {"gemv", "mma", "wgmma", "wgmma_direct", "wgmma_fp8"};
+constexpr const char* kKernelNames[] = {"gemv", "skinny", "mma", "wgmma", "wgmma_direct", "wgmma_fp8"};
 
 std::string name_of(Kernel kernel, Tile tile) {
   return std::string(kKernelNames[int(kernel)]) + " rows=" + std::to_string(tile.rows) +
@@ -44,7 +44,7 @@ std::string describe(const Plan& plan) {
 }
 
 std::vector<std::string> list_kernels(int capability) {
-  std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)]};
+  std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)], kKernelNames[int(Kernel::skinny)]};
   for (Tile tile : kMmaTiles) names.push_back(name_of(Kernel::mma, tile));
   if (capability != 90) return names;
   for (Tile tile : kWgmmaTiles) names.push_back(name_of(Kernel::wgmma, tile));

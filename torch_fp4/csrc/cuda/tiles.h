@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 
 #include "core/problem.h"
 
+inline int g_knob[8];
 namespace fp4::cuda {
 
-enum class Kernel : uint8_t { gemv, mma, wgmma, wgmma_direct, wgmma_fp8 };
+enum class Kernel : uint8_t { gemv, skinny, mma, wgmma, wgmma_direct, wgmma_fp8 };
 
 // The weight rows and tokens that a block works on at a time.
 struct Tile {
@@ -50,6 +52,7 @@ constexpr int bfloat16_parts(const Product& p) {
 
 constexpr int log2_of(unsigned power_of_two) { return std::bit_width(power_of_two) - 1; }
 
+constexpr int64_t result_columns(const Product& p) { return p.gate.rows == GateRows::none ? p.n : p.n / 2; }
 constexpr int64_t slices_of_x(const Product& p) { return p.grouped ? 1 : p.slices; }
 
 // For one slice of x, whatever the offsets are. Each of them may cut a tile in two.
@@ -75,6 +78,16 @@ constexpr int mma_max_warps(Tile tile, Source source) {
   return tile.rows == 64 || is_heavy || converts_twice ? 8 : 16;
 }
 
+constexpr int kSkinnyWarps = 24;
+constexpr int kSkinnySumBytes = 2 * kSkinnyWarps * 16 * 16 * sizeof(float);
+
+// Neighbouring tokens lie in different halves of the banks.
+constexpr int64_t skinny_token_pitch(const Product& p) { return 2 * round_up(p.k, kMmaWarpK) + 64; }
+
+constexpr int64_t skinny_shared_bytes(const Product& p, Tile tile) {
+  return kSkinnySumBytes + std::min<int64_t>(p.m, tile.tokens) * skinny_token_pitch(p);
+}
+
 constexpr int kWgmmaStageK = 128;
 // clang-format off
 inline constexpr Tile kWgmmaTiles[] = {
@@ -89,8 +102,8 @@ inline constexpr Tile kWgmmaDirectTiles[] = {
 // clang-format on
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
 // Grouped products have tiles of their own, which shrink by quarters to fit what a group has left.
-inline constexpr Tile kWgmmaGroupedTiles[] = {{192, 64}, {256, 64}, {192, 128}, {256, 128}, {128, 256}};
-inline constexpr Tile kWgmmaDirectGroupedTiles[] = {{192, 64}, {192, 128}, {128, 256}};
+inline constexpr Tile kWgmmaGroupedTiles[] = {{192, 64}, {256, 64}, {192, 128}};
+inline constexpr Tile kWgmmaDirectGroupedTiles[] = {{192, 128}, {128, 256}};
 
 // The partial sums must fit in the ring.
 constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }

@@ -44,11 +44,10 @@ FP4_DEVICE float apply_gate(const Gate& g, float gate, float up) {
 
 // What one weight row adds to the epilogue. Kernels load it early, to hide the latency.
 struct RowTerms {
-  float scale = 0, bias = 0;
+  float scale, bias;
 
   // Rows past the end are harmless.
   FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row) {
-    if (is_past_groups(p, slice)) return;
     row = p.stored_row(min(row, p.n - 1));
     scale = p.w.global_scale.at(slice, row);
     bias = p.bias.data ? load_float(p.bias.data, p.bias.dtype, p.bias.index(slice, 0, row)) : 0.0f;

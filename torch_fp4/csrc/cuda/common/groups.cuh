@@ -1,9 +1,9 @@
 // Finds a block's work in a grouped product. Only the device knows the offsets, so each warp reads
-// them for itself, 32 at a time. The rows past the last offset count as one more group.
+// them for itself, 32 at a time.
 #pragma once
 
-#include "core/problem.h"
 #include "cuda/common/ptx.cuh"
+#include "cuda/tiles.h"
 
 namespace fp4::cuda {
 
@@ -14,20 +14,19 @@ struct Group {
 
 FP4_DEVICE Group whole_slice(const Product& p, int64_t slice) { return {slice, 0, p.m}; }
 
-// Such rows have no weight, and become zeros.
-FP4_DEVICE bool is_past_groups(const Product& p, int64_t slice) { return slice >= p.slices; }
-
 // Bypasses L1, so a read before the previous kernel is done leaves nothing stale behind.
 FP4_DEVICE int unclamped_end(const Product& p, int slice) {
-  return slice < p.slices ? min(load_from_l2(p.offsets + slice), int(p.m)) : int(p.m);
+  return slice < p.slices ? min(load_from_l2(p.offsets + slice), int(p.m)) : 0;
 }
 
-// Clamping cannot change which offset is the first to lie beyond a token.
+// Clamping cannot change which offset is the first to lie beyond a token. If none does, the
+// result is negative.
 FP4_DEVICE int slice_of_token(const Product& p, int token) {
-  for (int first = 0;; first += kWarpSize) {
+  for (int first = 0; first < p.slices; first += kWarpSize) {
     const uint32_t beyond = __ballot_sync(kAllLanes, unclamped_end(p, first + lane()) > token);
     if (beyond) return first + __ffs(beyond) - 1;
   }
+  return -1;
 }
 
 // Cuts each group into tiles of 2^tokens_log2 tokens, and numbers them all in order. A group's
@@ -39,7 +38,7 @@ class TokenTiles {
 
   // Returns false past the last tile. The whole warp calls it, with an index that never falls.
   FP4_DEVICE bool find(uint32_t index, Group& group, int& first_token) {
-    for (; first_slice_ <= p_.slices; first_slice_ += kWarpSize) {
+    for (; first_slice_ < p_.slices; first_slice_ += kWarpSize) {
       const int end = scan(max(unclamped_end(p_, first_slice_ + lane()), rows_before_),
                            [](int a, int b) { return max(a, b); });
       const int previous = __shfl_up_sync(kAllLanes, end, 1);
@@ -58,6 +57,22 @@ class TokenTiles {
       tiles_before_ = __shfl_sync(kAllLanes, through, kWarpSize - 1);
     }
     return false;
+  }
+
+  // Passes all tiles.
+  FP4_DEVICE int count() {
+    Group group;
+    int first_token;
+    find(UINT32_MAX, group, first_token);
+    return tiles_before_;
+  }
+
+  // Once past the last tile: one thread's share of zeroing the rows that no group has.
+  FP4_DEVICE void zero_rest(int64_t thread, int64_t threads) const {
+    const int64_t row_length = result_columns(p_) * (bits_per_element(p_.out.dtype) / 16);
+#pragma unroll 1
+    for (int64_t i = rows_before_ * row_length + thread; i < p_.m * row_length; i += threads)
+      static_cast<uint16_t*>(p_.out.data)[i] = 0;
   }
 
  private:

@@ -8,7 +8,6 @@
 #include "cuda/sm90/main_loop.cuh"
 #include "cuda/sm90/reduce.cuh"
 
-extern int g_knob[8];
 namespace fp4::cuda::sm90 {
 
 template <class MathArguments>
@@ -68,7 +67,6 @@ FP4_DEVICE void produce(const In& in, uint32_t shared, int team) {
       wait_for_previous_kernel();
       started = true;
     }
-    if constexpr (S::kGrouped) if (KNOB(0) == 0) prefetch_first_scales<S>(in.p, work);
     copy_tile<S>(in, work, team, ring);
   });
   let_next_kernel_start();

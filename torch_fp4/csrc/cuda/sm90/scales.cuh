@@ -25,15 +25,6 @@ struct ScaleSteps {
   }
 };
 
-// The producer runs a ring ahead, so it can spare the consumers a wait at the start of each tile.
-template <class S>
-FP4_DEVICE void prefetch_first_scales(const Product& p, const Work& work) {
-  const int end = work.end_stage ? min(work.first_row + S::kRows, int(p.n)) : 0;
-#pragma unroll 1
-  for (int row = work.first_row + lane(); row < end; row += kWarpSize)
-    prefetch_to_l2(p.w.scales.data + work.slice() * p.w.scales.slice_stride + p.stored_row(row) * p.w.scales.row_stride);
-}
-
 // The scales of a lane's two rows. Lane t of a quad has those of piece t in each stage.
 template <Format kFormat, class S>
 class ScaleStream {

@@ -59,7 +59,6 @@ class Schedule {
     } while (S::kTeams == 1 && (tile += cluster_count()) < tiles_);
   }
 
-  // Rows past the last group get tiles with no stages.
   template <class S, class Body>
   FP4_DEVICE void for_each_grouped_tile(const Product& p, Body body) const {
     wait_for_previous_kernel();
@@ -69,12 +68,14 @@ class Schedule {
       const uint32_t row = row_tiles_.peel(column);
       Group group;
       int first;
-      if (!token_tiles.find(column, group, first)) return;
+      if (!token_tiles.find(column, group, first)) break;
       const int left = round_up(int(group.end) - first, 8) << parts_log2;
       body(Work{group, int(row * S::kRows), first << parts_log2,
                 warp_uniform(left > 2 * S::kStripTokens ? 4 : left > S::kStripTokens ? 2 : 1), 0,
-                is_past_groups(p, group.slice) ? 0 : int(stages_)});
+                int(stages_)});
     }
+    if (threadIdx.x < S::kConsumers)
+      token_tiles.zero_rest(blockIdx.x * S::kConsumers + threadIdx.x, gridDim.x * S::kConsumers);
   }
 
   // Blocks that run together share a panel of tokens and a run of rows, so both stay in L2.
