@@ -93,22 +93,28 @@ def make_environment(borrow: bool) -> None:
     paths.write_text(text)
 
 
+def provide_pip() -> None:
+    if not output_of(*PIP, "--version") and not output_of(PYTHON, "-m", "ensurepip"):
+        raise build.BuildError("this Python has no pip. On Debian or Ubuntu, install python3-venv.")
+
+
 def pip_install(*arguments: str) -> None:
-    if subprocess.call([*PIP, "install", "--quiet", *arguments], stdout=sys.stderr):
+    # Most modules are never imported, and Python compiles the others when they first are.
+    options = ["--quiet"] if sys.dont_write_bytecode else ["--quiet", "--no-compile"]
+    if subprocess.call([*PIP, "install", *options, *arguments], stdout=sys.stderr):
         raise build.BuildError(f"pip could not install {' '.join(arguments)}; see its output above")
 
 
-def install(wanted: list[str], prefer_cpu_torch: bool) -> None:
+def install(wanted: list[str], prefer_cpu_torch: bool = False) -> None:
     record = FOLDER / "installed.txt"
     done = record.read_text().splitlines() if record.exists() else []
     new = [each for each in dict.fromkeys(wanted) if each not in done]
     if not new:
         return
-    if not output_of(*PIP, "--version") and not output_of(PYTHON, "-m", "ensurepip"):
-        raise build.BuildError("this Python has no pip. On Debian or Ubuntu, install python3-venv.")
+    provide_pip()
     say(f"installing whichever are missing of {', '.join(new)}")
     pinned = []
-    if prefer_cpu_torch and not done:
+    if prefer_cpu_torch and not any(each.startswith("torch") for each in done):
         if cpu_torch := newest_cpu_torch(output_of(*PIP, "index", "versions", "torch")):
             pinned.append(cpu_torch)
         else:
@@ -131,6 +137,7 @@ def provide_nvcc() -> None:
                 f"{drivers[0]}. Install a CUDA 12 toolkit, or set TORCH_FP4_CUDA=0 to use the CPU."
             )
         say(f"nvcc was not found; installing it in {folder}")
+        provide_pip()
         pip_install("--no-warn-conflicts", "--target", str(folder), TOOLKIT)
     os.environ["CUDA_HOME"] = str(home)
 
@@ -156,14 +163,16 @@ def set_up(extras: list[str]) -> None:
         say(f"the installed torch, {torch}, cannot use the GPU")
         capabilities = []
     make_environment(borrow=bool(torch))
-    wanted = [each for key in ("dependencies", *extras) for each in requirements(key)]
-    wanted += [] if torch else ["numpy"]  # torch warns on import without it
-    wanted += [] if shutil.which("ninja") else ["ninja"]
-    install(wanted, prefer_cpu_torch=not torch and not capabilities)
+    install([] if shutil.which("ninja") else ["ninja"])
     os.environ["PATH"] = f"{FOLDER / 'bin'}{os.pathsep}{os.environ['PATH']}"
     choose_build(capabilities)
-    if status := subprocess.call([PYTHON, build.__file__], stdout=sys.stderr):
-        sys.exit(status)
+    wanted = [each for key in ("dependencies", *extras) for each in requirements(key)]
+    wanted += [] if torch else ["numpy"]  # torch warns on import without it
+    # The build needs none of these packages, so it runs while they are fetched.
+    with subprocess.Popen([PYTHON, build.__file__], stdout=sys.stderr) as builder:
+        install(wanted, prefer_cpu_torch=not torch and not capabilities)
+    if builder.returncode:
+        sys.exit(builder.returncode)
 
 
 def main() -> None:
