@@ -159,7 +159,7 @@ def test_a_weight_that_cannot_stay_packed(folder, layer, words):
         ({"num_hidden_layers": 10**9}, "over the limit of 4096"),
         ({"vision_config": {"depth": 4097}}, "has depth = 4097, over the limit of 4096"),
         ({"num_local_experts": 2**16 + 1}, "over the limit of 65536"),
-        ({"num_labels": 10**9}, "over the limit of 1048576"),
+        ({"num_labels": 10**6}, "over the limit of 65536"),
         ({"hidden_size": "wide"}, "is not a valid config"),
         ({"hidden_act": "SILU"}, "KeyError('SILU')"),
         ({"model_type": "unheard-of"}, "has model_type 'unheard-of'"),

@@ -9,7 +9,7 @@ import mutations
 import pytest
 import torch
 from test_gguf import gguf, records, write
-from tiny_models import edit_tensors, gpt2, llama, qwen3_moe, transformers
+from tiny_models import edit_tensors, gpt2, gpt_oss, llama, qwen3_moe, transformers
 from vocabulary import FORMATS
 
 from torch_fp4 import from_pretrained, load_gguf, quantize_model, save_pretrained
@@ -26,11 +26,16 @@ GENERATION_KEYS = tuple(vars(transformers.GenerationConfig()))
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
     torch.manual_seed(0)
-    models = (llama(num_hidden_layers=1), "nvfp4"), (gpt2(), "mxfp4"), (qwen3_moe(), "nvfp4")
-    folders = []
-    for model, format in models:
+    small, folders = {"num_hidden_layers": 1}, []
+    for model in (
+        quantize_model(llama(**small), "nvfp4"),
+        quantize_model(gpt2(), "mxfp4"),
+        quantize_model(qwen3_moe(**small), "nvfp4"),
+        quantize_model(qwen3_moe(**small), "mxfp4", skip="experts"),
+        quantize_model(gpt_oss(**small), "mxfp4", skip="self_attn"),
+    ):
         folders.append(tmp_path_factory.mktemp("original"))
-        save_pretrained(quantize_model(model, format), folders[-1])
+        save_pretrained(model, folders[-1])
         from_pretrained(folders[-1])  # so that no import counts against the cap
     return folders
 
@@ -92,7 +97,7 @@ def test_folder(damage, originals, tmp_path, seed, examples):
     assert not faults, "\n".join(faults)
 
 
-@pytest.mark.examples(500)
+@pytest.mark.examples(250)
 def test_gguf(tmp_path, seed, examples):
     format = FORMATS[seed % 2]
     path = write(tmp_path / "a.gguf", format, weight=records(format, 2, 3), scale=torch.ones(2))

@@ -25,8 +25,7 @@ _DROPPED_KEYS = (
 # differ in how the key begins.
 _MAX_COUNTS = {
     **dict.fromkeys(("_layers", "_n_layer", "_depth"), 4096),
-    "_experts": 2**16,
-    "_labels": 2**20,
+    **dict.fromkeys(("_experts", "_labels"), 2**16),
 }
 
 
