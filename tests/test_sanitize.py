@@ -50,10 +50,14 @@ def test_the_calls_reach_every_kernel():
     for kernel in _plan.kernels(H100):
         own = [(plan, case) for plan, case in products if f"{plan} ".startswith(f"{kernel} ")]
         formats, ops = {case.format for _, case in own}, {case.op_name for _, case in own}
-        assert (len(formats), len(ops)) == ((1, 1) if "fp8" in kernel else (2, 4)), kernel
-        if kernel.startswith("wgmma"):
-            assert any("k_split=3" in plan for plan, _ in own), kernel
-    assert any("share_x=1" in plan for plan, _ in products)
+        if "fp8" in kernel:
+            assert (formats, ops) == ({"mxfp4"}, {"gemm"})
+        else:
+            assert formats == {"nvfp4", "mxfp4"}, kernel
+            assert ops >= {"grouped_gemm", "swiglu", "grouped_swiglu"}, kernel
+    for setting in ("k_split=3", "share_x=1"):
+        families = {plan.split()[0] for plan, _ in products if setting in plan}
+        assert families >= {"wgmma", "wgmma_direct", "wgmma_fp8"}
 
 
 def test_a_sample_of_the_calls_gives_results_on_the_cpu():

@@ -7,7 +7,7 @@ initcheck sees any byte of a result that was not written.
 import argparse
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -39,7 +39,7 @@ def serves(plan: str, case: Case, card: _plan.Card) -> bool:
 def ragged_case(kernel: str, format: str) -> Case:
     """One tile and a little more, in both directions."""
     tile = dict(word.split("=") for word in kernel.split()[1:])
-    m = int(tile["tokens"]) + 3 if tile else 1
+    m = 1 if kernel == "gemv" else int(tile.get("tokens", 10)) + 3
     case = Case(format, m, int(tile.get("rows", 128)) + 6, K, w_global_scale="row", bias="row")
     return dataclasses.replace(case, quantize_x="fp8" in kernel)
 
@@ -63,24 +63,25 @@ def plain_products(kernel: str, in_depth: bool) -> Iterator[Product]:
             yield kernel, vary(m=max(1, vary().m - 6), k=288, slices=70)
 
 
-def grouped_and_gated(case: Case) -> Iterator[Case]:
-    """A group of over a tile, an empty one, a short one, and rows that belong to none."""
-    vary = partial(dataclasses.replace, case)
-    yield vary(m=case.m + 3, group_sizes=(case.m, 0, 1), n=case.n - 1)
-    yield vary(gate="halves")
-    yield vary(m=case.m + 3, group_sizes=(1, 0, case.m), gate="gpt-oss")
+def grouped_and_gated(kernel: str, formats: Sequence[str]) -> Iterator[Product]:
+    """The groups: one of over a tile, an empty one, a short one, and rows that belong to none."""
+    first, second = (ragged_case(kernel, format) for format in formats)
+    m, vary = first.m, dataclasses.replace
+    yield kernel, vary(first, m=m + 3, n=first.n - 1, group_sizes=(m, 0, 1))
+    # A gate follows either the main loop or the sum over a split, so the tiles take turns.
+    split = f" k_split={3 if formats == FORMATS else 1}" if kernel.startswith("wgmma") else ""
+    yield kernel + split, vary(first, gate="halves")
+    yield kernel, vary(second, m=m + 3, group_sizes=(1, 0, m), gate="gpt-oss")
 
 
 def products(card: _plan.Card) -> Iterator[Product]:
     kernels = _plan.kernels(card)
     last_of_each_family = {kernel.split()[0]: kernel for kernel in kernels}.values()
-    for kernel, format in zip(kernels, itertools.cycle(FORMATS)):
+    for kernel, formats in zip(kernels, itertools.cycle([FORMATS, FORMATS[::-1]])):
         plain = plain_products(kernel, kernel in last_of_each_family)
         yield from ((plan, case) for plan, case in plain if serves(plan, case, card))
-        if not (case := ragged_case(kernel, format)).quantize_x:
-            plans = [f"{kernel} k_split={split}" for split in (3, 1)]
-            plans = [plan for plan in plans if serves(plan, case, card)] or [kernel]
-            yield from zip(itertools.cycle(plans), grouped_and_gated(case))
+        if "fp8" not in kernel:
+            yield from grouped_and_gated(kernel, formats)
     # Rows that end inside a piece of 32 codes, shuffled codes, and no sum at all.
     for kind in KINDS:
         yield "", Case("nvfp4", 5, 21, K - 16, 2, **kind)
