@@ -1,4 +1,4 @@
-"""Split an FP4 Llama over processes, and compare its logits with those of the whole model.
+"""Split an FP4 Llama, Qwen3-MoE or gpt-oss over processes, and compare with the whole model.
 
     python -m torch_fp4 quantize HuggingFaceTB/SmolLM2-135M-Instruct smol-nvfp4
     torchrun --nproc-per-node 3 examples/tensor_parallel.py smol-nvfp4
@@ -13,20 +13,24 @@ import os
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor.parallel import ParallelStyle
 from transformers import AutoConfig
 
 import torch_fp4
-from torch_fp4.parallel import ColwiseParallel, RowwiseParallel
+from torch_fp4.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
 
 
 def load_split(checkpoint: str, mesh: DeviceMesh) -> torch.nn.Module:
-    plan = {
-        "model.layers.*.mlp.gate_proj": ColwiseParallel(),
-        "model.layers.*.mlp.up_proj": ColwiseParallel(),
-        "model.layers.*.mlp.down_proj": RowwiseParallel(),
-    }
-    # A rank needs whole heads.
-    if AutoConfig.from_pretrained(checkpoint).num_key_value_heads % mesh.size() == 0:
+    config = AutoConfig.from_pretrained(checkpoint)
+    plan: dict[str, ParallelStyle] = {}
+    if hasattr(config, "num_experts_per_tok"):
+        plan["model.layers.*.mlp.experts"] = ExpertParallel()
+    else:
+        plan["model.layers.*.mlp.gate_proj"] = ColwiseParallel()
+        plan["model.layers.*.mlp.up_proj"] = ColwiseParallel()
+        plan["model.layers.*.mlp.down_proj"] = RowwiseParallel()
+    # A rank needs whole heads, and gpt-oss has a sink for each that would have to be split too.
+    if config.num_key_value_heads % mesh.size() == 0 and config.model_type != "gpt_oss":
         plan["model.layers.*.self_attn.[qkv]_proj"] = ColwiseParallel()
         plan["model.layers.*.self_attn.o_proj"] = RowwiseParallel()
     return torch_fp4.from_pretrained(

@@ -3,26 +3,42 @@
 import copy
 import dataclasses
 import datetime
+import re
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from gradient_checks import assert_grouped_or_gated
 from test_gradients import assert_gradients, differentiable
-from tiny_models import TOKENS, assert_same_logits, llama, logits, packed_names, rounded_copy
+from tiny_experts import GPT_OSS_GATE, exact_result, random_experts, random_inputs, relative_error
+from tiny_models import (
+    TOKENS,
+    assert_same_logits,
+    gpt_oss,
+    llama,
+    logits,
+    packed_names,
+    qwen3_moe,
+    rounded_copy,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
-from transformers import LlamaForCausalLM  # noqa: F401 (imported once, before the fork)
-from vocabulary import FORMATS, assert_equal
+from transformers import GptOssForCausalLM, LlamaForCausalLM, Qwen3MoeForCausalLM  # noqa: F401 (imported once, before the fork)
+from vocabulary import FORMATS, assert_all, assert_equal
 
 from torch_fp4 import Quantized, from_pretrained, fuse_projections, quantize_model, save_pretrained
+from torch_fp4._checkpoints import scales
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
+from torch_fp4.nn import Experts
 from torch_fp4.nn._linear import assemble
-from torch_fp4.parallel import ColwiseParallel, RowwiseParallel
+from torch_fp4.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
+from torch_fp4.parallel._layers import share
 
 fp4 = torch.ops.fp4
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tensor_parallel.py"))
@@ -61,7 +77,7 @@ def assert_product(case, mesh, result, **placements):
     device = mesh.device_type
     operands = differentiable(case, device) if has_gradient else case.build(device)
     arguments = spread(operands.arguments(), mesh, **placements)
-    y = getattr(fp4, case.op)(**arguments)
+    y = operands.op(**arguments)
     assert list(y.placements) == result, (case, y.placements)
     y = y.full_tensor()
     with torch.no_grad():
@@ -72,7 +88,8 @@ def assert_product(case, mesh, result, **placements):
         operands.x.grad = arguments["x"].grad.full_tensor()
         if case.bias:
             operands.bias.grad = arguments["bias"].grad.full_tensor()
-        assert_gradients(operands, grad)
+        is_plain = case.op_name == case.op
+        (assert_gradients if is_plain else assert_grouped_or_gated)(operands, grad)
 
 
 def check_products(mesh, folder):
@@ -99,6 +116,35 @@ def check_products(mesh, folder):
         )
         assert_product(batch, mesh, [Shard(0)], w=[Shard(0)])
         assert_product(batch, mesh, [Shard(2 if op == "gemm" else 1)], w=[Shard(1)])
+
+
+def check_grouped_and_gated_products(mesh, folder):
+    # Of three ranks, the last has none of four experts.
+    options = {"w_global_scale": "row", "bias": "row"}
+    grouped = Case("nvfp4", 14, 24, 96, group_sizes=(3, 0, 5, 4), **options)
+    for case in (grouped, dataclasses.replace(grouped, gate="gpt-oss")):
+        assert_product(case, mesh, [Partial()], w=[Shard(0)], offsets=[Shard(0)])
+        assert_product(case, mesh, [Shard(1)], w=[Shard(1)])
+        assert_product(case, mesh, [WHOLE], x=[Shard(0)])
+    assert_product(grouped, mesh, [WHOLE], w=[Shard(2)])
+    halves = Case("mxfp4", 9, 10, 64, group_sizes=(0, 0, 2, 6, 1), gate="halves", bias="shared_row")
+    assert_product(halves, mesh, [Partial()], w=[Shard(0)])
+    assert_product(
+        Case("mxfp4", 7, 24, 64, gate="gpt-oss", **options), mesh, [Shard(1)], w=[Shard(0)]
+    )
+    dense = Case("mxfp4", 7, 10, 64, x="float32", gate="halves", **options)
+    assert_product(dense, mesh, [Shard(0)], x=[Shard(0)])
+    for shape in ((mesh.size(), 1), (1, mesh.size())):
+        grid = init_device_mesh(mesh.device_type, shape)
+        assert_product(grouped, grid, [WHOLE, WHOLE], w=[Shard(0), Shard(2)])
+
+    refusals = [("halves", 0, "must be interleaved"), ("gpt-oss", 1, "the gate needs whole sums")]
+    if mesh.size() > 1:
+        refusals.append(("gpt-oss", 0, "gate and up pairs, got 10 rows"))
+    for gate, dim, message in refusals:
+        operands = Case("nvfp4", 2, 10, 96, gate=gate).build(mesh.device_type)
+        with pytest.raises(ValueError, match=message):
+            fp4.swiglu(**spread(operands.arguments(), mesh, w=[Shard(dim)]))
 
 
 def check_a_mesh_of_two_dimensions(mesh, folder):
@@ -274,6 +320,65 @@ def check_a_rank_copies_only_its_slice(mesh, folder):
             # A share, and at most two more blocks in each of 96 rows.
             assert local.untyped_storage().nbytes() <= 96 * (80 / mesh.size() + 16), name
     assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def check_expert_style(mesh, folder):
+    device = mesh.device_type
+    for count, tokens in ((5, 7), (4, 1), (1, 200)):
+        whole = random_experts("nvfp4", device, count, bias=True, **GPT_OSS_GATE)
+        split = copy.deepcopy(whole)
+        if mesh.get_local_rank():
+            split.down.reset_parameters()  # by default the first rank's weights count
+        parallelize_module(split, mesh, ExpertParallel())
+        x, index, weights = random_inputs(tokens, device, count=count)
+        inputs, grad = (x.requires_grad_(), index, weights.requires_grad_()), torch.randn_like(x)
+        is_compiled = mesh.size() == 2 and count == 5  # tracing is slow
+        run = torch.compile(split, backend="aot_eager", fullgraph=True) if is_compiled else split
+        y, exact = run(*inputs), exact_result(whole, *inputs)
+        *actual, of_bias = torch.autograd.grad(y, (x, weights, split.gate_up.bias), grad)
+        expected = torch.autograd.grad(exact, (x, weights, whole.gate_up.bias), grad.double())
+        errors = map(relative_error, (y, *actual, of_bias.full_tensor()), (exact, *expected))
+        assert max(errors) < 1e-3
+    with pytest.raises(TypeError, match="not yet split, got SplitExperts"):
+        parallelize_module(split, mesh, ExpertParallel())
+
+
+@torch.no_grad()
+def check_parts_of_experts_are_added_in_float32(mesh, folder):
+    experts = Experts(3, 32, 32, bias=True, format="mxfp4", device=mesh.device_type)
+    experts.down.bias.copy_(torch.tensor([[256.0], [1.0], [-256.0]]))
+    x, index = torch.zeros(1, 32).bfloat16(), torch.tensor([[0, 1, 2]])
+    inputs = (
+        each.to(mesh.device_type) for each in (x, index, torch.tensor([[1 + 2**-10, 0.5, 1]]))
+    )
+    assert_all(parallelize_module(experts, mesh, ExpertParallel())(*inputs), 0.75)
+
+
+def check_models_of_experts(mesh, folder):
+    for original, format, skip in (
+        (qwen3_moe(num_experts=5), "nvfp4", ()),
+        (gpt_oss(), "mxfp4", "self_attn"),
+    ):
+        packed = quantize_model(copy.deepcopy(original), format, skip=skip)
+        path = folder / original.config.model_type
+        if mesh.get_local_rank() == 0:
+            save_pretrained(packed, path)
+        dist.barrier()
+        # Every block scale that is read is checked.
+        with mock.patch.object(scales, "check_block_scales") as check:
+            split = EXAMPLE["load_split"](path, mesh)
+        assert_same_logits(split, packed)
+        assert_same_logits(split, rounded_copy(original, packed_names(packed), format))
+
+        experts = split.model.layers[0].mlp.experts
+        held = share(experts.num_experts, mesh.size(), mesh.get_local_rank())
+        found = (re.search(r"experts?[. ](\d)", call.args[0]) for call in check.call_args_list)
+        assert {int(match[1]) for match in found if match} == set(held)
+        for tensor in experts.state_dict().values():
+            local = tensor.to_local()
+            assert (len(local), local.untyped_storage().nbytes()) == (len(held), local.nbytes)
+    with pytest.raises(ValueError, match="model must be whole to be saved"):
+        save_pretrained(split, folder / "split")
 
 
 def run_rank(rank, device, ranks, folder):

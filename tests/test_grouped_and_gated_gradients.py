@@ -1,13 +1,15 @@
 """The gradients of grouped_gemm, swiglu and grouped_swiglu, against autograd in float64."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 
 import pytest
 import torch
-from gradient_checks import assert_rounded_once, differentiable
+from gradient_checks import (
+    assert_grouped_or_gated,
+    differentiable,
+)
 from torch.utils.checkpoint import checkpoint
 from vocabulary import GROUPED_AND_GATED, WEIGHT_ONLY_KINDS, assert_all, assert_equal, each_of
 
@@ -32,52 +34,6 @@ def small(op, **options):
     return Case("nvfp4", 64, 40, 64, **{"w_global_scale": "tensor", "bias": "row"} | op | options)
 
 
-def pull_back(operands, of_sums, magnitudes=False):
-    """The gradients of x and bias by autograd in float64, from that of the sums."""
-    case, offsets = operands.case, operands.offsets
-    x = operands.x.detach().double().requires_grad_()
-    bias = operands.bias.detach().double().requires_grad_()
-    w = reference.dequantize(operands.w, operands.w_scale, case.format, operands.w_global_scale)
-    w = w.abs() if magnitudes else w
-    if offsets is None:
-        return torch.autograd.grad(x @ w.T + bias, (x, bias), of_sums)
-    total, begin = x[:0].sum() + bias[:0].sum(), 0
-    for group, offset in enumerate(offsets.tolist()):
-        end = min(max(offset, begin), case.m)
-        if begin < end:
-            sums = x[begin:end] @ w[group].T + bias.expand(case.w_rows)[group]
-            total = total + (sums * of_sums[begin:end]).sum()
-        begin = end
-    return torch.autograd.grad(total, (x, bias))
-
-
-def through_gate(operands, grad):
-    """The gradient of the sums, and how far the op's may lie from it."""
-    gate = GATES[operands.case.gate]
-    # The op's own sums decide what is clamped, and other tests hold them to the reference.
-    plain = dataclasses.replace(operands.case, gate=None, out_dtype=torch.float32)
-    with torch.no_grad():
-        sums = dataclasses.replace(operands, case=plain).run().double()
-    (exact,) = torch.autograd.grad(gate.apply(sums.requires_grad_()), sums, grad)
-    # Either derivative is a float32 product of grad, the other operand and a factor near 1.
-    gates, ups = (each.detach().abs() for each in gate.split(sums))
-    slack = torch.zeros_like(exact)
-    for half in gate.split(slack):
-        half += 2**-21 * grad.abs() * (gates + 1) * (ups + 2)
-    passed_on = torch.finfo(torch.promote_types(operands.x.dtype, operands.case.result_dtype))
-    return exact, slack + passed_on.eps / 2 * exact.abs().clamp(min=passed_on.smallest_normal)
-
-
-def assert_gradients(operands, grad):
-    case, grad = operands.case, grad.double()
-    of_sums, slack = through_gate(operands, grad) if case.gate else (grad, torch.zeros_like(grad))
-    leaves, terms = (operands.x, operands.bias), (case.n, case.m)
-    expected = pull_back(operands, of_sums)
-    magnitudes, errors = (pull_back(operands, each.abs(), True) for each in (of_sums, slack))
-    for leaf, *checked in zip(leaves, expected, magnitudes, terms, errors, strict=True):
-        assert_rounded_once(leaf.grad, *checked)
-
-
 def check(case, device, run=lambda operands: operands.run(), offsets=None):
     operands = differentiable(case, device)
     if offsets is not None:
@@ -85,7 +41,7 @@ def check(case, device, run=lambda operands: operands.run(), offsets=None):
     y = run(operands)
     grad = torch.randn_like(y)
     y.backward(grad)
-    assert_gradients(operands, grad)
+    assert_grouped_or_gated(operands, grad)
 
 
 @each_op
@@ -189,7 +145,7 @@ def test_backward_inside_autocast(device, op):
     with torch.autocast(device, torch.float16):
         y.backward(grad)
     operands.x.grad = x.grad.bfloat16()
-    assert_gradients(operands, grad)
+    assert_grouped_or_gated(operands, grad)
 
 
 @each_op

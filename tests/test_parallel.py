@@ -1,4 +1,4 @@
-"""Tensor parallelism in real processes. Starting them is slow, so each group runs every check."""
+"""Parallelism in real processes. Starting them is slow, so each group runs every check."""
 
 import os
 import subprocess

@@ -1,5 +1,6 @@
 """LoRA on packed models."""
 
+import copy
 import json
 import os
 import re
@@ -9,7 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import TOKENS, assert_same_logits, llama, packed_names, rounded_copy
+from tiny_models import (
+    TOKENS,
+    assert_same_logits,
+    gpt_oss,
+    llama,
+    packed_names,
+    qwen3_moe,
+    rounded_copy,
+)
 from vocabulary import each_format
 
 from benchmarks import lora_step
@@ -20,7 +29,7 @@ peft = pytest.importorskip("peft")
 
 def adapted(model, **options):
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **options))
+    return peft.get_peft_model(model, peft.LoraConfig(**{"target_modules": "all-linear"} | options))
 
 
 def loss_of(model):
@@ -49,6 +58,33 @@ def test_adapters_get_the_gradients_of_a_float_model(device, format, checkpointi
     actual, expected = gradients(packed.to(device)), gradients(exact.double())
     assert len(actual) == 28
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("make", "format"), [(qwen3_moe, "nvfp4"), (gpt_oss, "mxfp4")])
+def test_adapters_on_attention_train_through_the_experts(device, make, format, tmp_path):
+    original = make()
+    save_pretrained(quantize_model(copy.deepcopy(original), format), tmp_path / "base")
+    packed = from_pretrained(tmp_path / "base")
+    exact = rounded_copy(original, packed_names(packed), format)
+    exact.set_experts_implementation("eager")  # the others have no float64
+    options = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
+    packed, exact = (adapted(each, **options).train() for each in (packed, exact))
+    actual, expected = gradients(packed.to(device)), gradients(exact.double())
+    assert len(actual) == 8
+    for name, gradient in expected.items():
+        assert (actual[name] - gradient).norm() < 2e-3 * gradient.norm()
+
+    optimizer, before = torch.optim.AdamW(packed.parameters(), lr=1e-2), loss_of(packed).item()
+    for _ in range(8):
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            loss = loss_of(packed)
+        loss.backward()
+    assert loss_of(packed).item() < 0.8 * before
+    packed.save_pretrained(tmp_path / "adapter")
+    base = from_pretrained(tmp_path / "base", device=device)
+    assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), packed)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -1,6 +1,8 @@
-"""The styles for `parallelize_module`. A rank copies only its own part of a weight."""
+"""The styles that split a linear layer. A rank copies only its own part of a weight."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,23 @@ from torch.nn import Module, Parameter
 from torch_fp4._formats import FORMATS
 from torch_fp4.nn import Linear
 from torch_fp4.parallel._layers import BlockWindow, ColwiseLinear, RowwiseLinear, as_shard, share
+
+
+def check_mesh(mesh: DeviceMesh) -> None:
+    if mesh.ndim != 1:
+        raise ValueError(f"device_mesh must have 1 dimension, got {mesh.ndim}")
+
+
+def replace_state(
+    module: Module, place: Callable[[str, Tensor], Tensor], mesh: DeviceMesh, source: int | None
+) -> None:
+    """Each tensor becomes what `place` makes of it, as the rank `source` has it if there is one."""
+    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        whole = tensor.detach()
+        if source is not None:
+            whole = distribute_tensor(whole, mesh, [Replicate()], src_data_rank=source).to_local()
+        placed, is_parameter = place(name, whole), isinstance(tensor, Parameter)
+        setattr(module, name, Parameter(placed, tensor.requires_grad) if is_parameter else placed)
 
 
 class _Style(ParallelStyle):
@@ -30,8 +49,7 @@ class _Style(ParallelStyle):
         """In place, as `parallelize_module` ignores what a style returns for a submodule."""
 
     def _apply(self, module: Module, device_mesh: DeviceMesh) -> Module:
-        if device_mesh.ndim != 1:
-            raise ValueError(f"device_mesh must have 1 dimension, got {device_mesh.ndim}")
+        check_mesh(device_mesh)
         if type(module) is torch.nn.Linear:
             style = self._float_style(module, device_mesh)
             style.src_data_rank = self.src_data_rank
@@ -41,18 +59,12 @@ class _Style(ParallelStyle):
                 f"{type(self).__name__} needs a linear layer that is not yet split, fused or "
                 f"wrapped by an adapter, got {type(module).__name__}"
             )
-        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-            placed = self._place(module, name, tensor.detach(), device_mesh)
-            is_parameter = isinstance(tensor, Parameter)
-            setattr(
-                module, name, Parameter(placed, tensor.requires_grad) if is_parameter else placed
-            )
+        place = partial(self._place, module, device_mesh)
+        replace_state(module, place, device_mesh, self.src_data_rank)
         self._convert(module, device_mesh)
         return module
 
-    def _place(self, layer: Linear, name: str, tensor: Tensor, mesh: DeviceMesh) -> Tensor:
-        if (source := self.src_data_rank) is not None:
-            tensor = distribute_tensor(tensor, mesh, [Replicate()], src_data_rank=source).to_local()
+    def _place(self, layer: Linear, mesh: DeviceMesh, name: str, tensor: Tensor) -> Tensor:
         if tensor.dim() and (split := self._split(layer, name, tensor, mesh)) is not None:
             return split
         whole = DTensor.from_local(tensor.clone(), mesh, [Replicate()])
