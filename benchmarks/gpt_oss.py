@@ -6,6 +6,7 @@ Every layer attends to the whole context, where gpt-oss has a window in every ot
 from dataclasses import dataclass
 
 import torch
+import torch._inductor.test_operators
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -68,7 +69,9 @@ class GatherExperts(_FloatExperts):
         def project(projection: _FloatProjection, x: Tensor) -> Tensor:
             return (projection.weight[index].float() * x[:, None]).sum(-1) + projection.bias[index]
 
-        return project(self.down, _gated(project(self.gate_up, x)).to(x.dtype))
+        gated = _gated(project(self.gate_up, x)).to(x.dtype)
+        # Otherwise inductor may compute the gate again for every weight that it multiplies.
+        return project(self.down, torch.ops._inductor_test.realize(gated))
 
 
 class GroupedExperts(_FloatExperts):

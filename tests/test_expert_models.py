@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file
+from tiny_experts import relative_error
 from tiny_models import (
     SIZES,
     TOKENS,
@@ -99,6 +100,17 @@ def test_compressed_tensors_reads_the_experts(make, format, tmp_path):
     up = original.get_submodule(EXPERTS).gate_up_proj[2, 32:]
     expected = quantize(up, format, rule="search").dequantize()
     torch.testing.assert_close(theirs[0].weight.float(), expected, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize(("make", "skip"), [(qwen3_moe, "self_attn"), (mixtral, ())])
+def test_transformers_reads_mxfp4_experts(make, skip, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = quantize_model(make().bfloat16(), "mxfp4", skip=skip)
+    save_pretrained(model, tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    x = torch.randn(4, 64).bfloat16(), torch.arange(4)[:, None], torch.ones(4, 1).bfloat16()
+    for name in (EXPERTS, EXPERTS.replace("1", "0")):
+        assert relative_error(*(each.get_submodule(name)(*x) for each in (theirs, model))) < 0.02
 
 
 @pytest.mark.parametrize("skip", [["self_attn"], ["self_attn", "layers.0"]], ids=["all", "some"])

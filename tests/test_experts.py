@@ -112,7 +112,8 @@ def test_one_graph_serves_any_routing_and_weights(tokens, compiled):
     with torch.cuda.graph(graph):
         y = run(*inputs)
     experts.load_state_dict(random_experts("nvfp4", "cuda").state_dict())
-    torch._foreach_copy_(inputs, random_inputs(tokens, "cuda", torch.bfloat16))
+    for held, new in zip(inputs, random_inputs(tokens, "cuda", torch.bfloat16), strict=True):
+        held.copy_(new)
     graph.replay()
     assert relative_error(y, exact_result(experts, *inputs)) < 1e-2
 

@@ -15,8 +15,9 @@ def gate_gradient(
     up_shift: float = 0.0,
 ) -> Tensor:
     """From the gradient `[..., N]` of the results to that of their float32 `sums`, `[..., 2N]`."""
-    results = grad.shape[-1]
-    pair_dim, paired = (-1, (results, 2)) if interleaved else (-2, (2, results))
+    # Counted from the front, as a DTensor of torch 2.11 stacks wrongly along a negative dimension.
+    last, results = grad.dim() - 1, grad.shape[-1]
+    pair_dim, paired = (last + 1, (results, 2)) if interleaved else (last, (2, results))
     raw_gate, raw_up = gate, up = sums.unflatten(-1, paired).unbind(pair_dim)
     if limit is not None:
         limit = min(limit, torch.finfo(torch.float32).max)

@@ -53,8 +53,10 @@ def has_hooks(layer: Module) -> bool:
 def holds_float_experts(name: str, module: Module) -> bool:
     if isinstance(module, PackedModule):
         return False
-    stacked = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
-    return stacked and "expert" in f"{name} {type(module).__name__}".lower()
+    dims = {parameter.dim() for parameter in module.parameters(recurse=False)}
+    kind = type(module).__name__
+    # DBRX stacks its experts in the rows of a matrix.
+    return (3 in dims and "expert" in f"{name} {kind}".lower()) or (2 in dims and "Expert" in kind)
 
 
 def select(model: Module, format: Format, skip: Sequence[str]) -> Selection:

@@ -35,8 +35,12 @@ class StoredExperts:
     biases: dict[str, Stored] = field(default_factory=dict)  # by the name of the layer or stack
 
     @property
+    def packed(self) -> dict[str, PackedLayer | PackedStack]:
+        return {**self.stacks, **self.layers}
+
+    @property
     def first(self) -> PackedLayer | PackedStack:
-        return next(iter((self.stacks or self.layers).values()))
+        return next(iter(self.packed.values()))
 
     def empty_module(self, original: Module) -> Experts:
         """On the meta device. The tensors must fill it, with none left over."""
@@ -44,7 +48,7 @@ class StoredExperts:
             experts = empty_like(FloatExperts.of(original), self.first.format.name, "meta")
         except ValueError as error:
             raise ValueError(f"{self.first.codes} cannot stay packed: {error}") from None
-        unused: dict[str, PackedLayer | PackedStack] = {**self.layers, **self.stacks}
+        unused = self.packed
         for name, (projection, where) in self._places(experts).items():
             if name not in unused:
                 raise ValueError(f"{self.first.codes} is packed, but {name} is missing or is not")
@@ -143,7 +147,7 @@ def take_experts(
             )
         if any(name.startswith(f"{module_name}.") for name in _tied_weights(model)):
             raise ValueError(f"{experts.first.codes} is packed, but {CONFIG} ties it to another")
-        for name, packed in {**experts.layers, **experts.stacks}.items():
+        for name, packed in experts.packed.items():
             contents.packed.pop(name, None)
             if bias := contents.plain.pop(_bias_name(name, packed), None):
                 experts.biases[name] = bias

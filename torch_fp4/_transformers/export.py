@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.dlpack import from_dlpack, to_dlpack
 from transformers import PreTrainedModel
 
 from torch_fp4._checkpoints import scales
@@ -125,7 +126,7 @@ def _divisor(name: str, global_scale: Tensor) -> Tensor:
 
 
 def _layers_of(name: str, experts: Experts, names: dict[str, str]) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for part, (projection, rows) in experts._parts().items():
         for expert in range(experts.num_experts):
             codes, scale = (_apart(each[expert, rows]) for each in projection.operands()[:2])
@@ -140,7 +141,7 @@ def _layers_of(name: str, experts: Experts, names: dict[str, str]) -> dict[str, 
 
 def _apart(view: Tensor) -> Tensor:
     """The same memory as a storage of its own. transformers would copy every view, all at once."""
-    return torch.from_dlpack(view.detach())
+    return from_dlpack(to_dlpack(view.detach()))
 
 
 def _stacks(name: str, experts: Experts) -> dict[str, Tensor]:

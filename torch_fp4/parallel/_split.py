@@ -81,7 +81,8 @@ class Split:
 
     def share(self, whole: Tensor, axis: str) -> Tensor:
         """This rank's part of a vector along the axis, which every rank has whole."""
-        return self.local({axis: self.join(whole, whole.shape, (None,))}, {axis: (axis,)})[axis]
+        everywhere = self.join(whole, whole.shape, (None,))
+        return everywhere.redistribute(placements=self._placements((axis,))).to_local()
 
     def is_first_along(self, axis: str) -> bool:
         return not any(self.mesh.get_local_rank(i) for i, a in enumerate(self.axes) if a == axis)
