@@ -70,11 +70,11 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
   switch (plan.kernel) {
     case Kernel::gemv:
       return launch_gemv(p, plan, queue);
-    case Kernel::skinny:
-      return launch_skinny(p, plan, queue);
     case Kernel::mma:
       return launch_mma(plan.x_pass ? widen_x(p, scratch, queue) : p, plan, queue);
 #ifdef FP4_WITH_SM90
+    case Kernel::skinny:
+      return launch_skinny(p, plan, queue);
     case Kernel::wgmma:
       return launch_wgmma(p, plan, scratch, queue);
     case Kernel::wgmma_direct:

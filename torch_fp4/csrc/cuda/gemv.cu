@@ -11,19 +11,21 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
 
+#ifndef REGS
+#define REGS 64
+#endif
 namespace fp4::cuda {
 namespace {
 
 // How far a warp runs ahead, in pairs of rows: into its registers, and into L2.
 constexpr int kPairsInFlight = 2;
-constexpr int kPairsPrefetched = 3;
 
 struct Parameters {
   Product p;
   int pairs_per_block;
   int longer_blocks;             // the first so many take one pair more
   int pair_step, member_step;  // in stored rows
-  int prefetched, early;
+  int prefetched;
 };
 
 // The order in which rows are visited, two at a time. With blocked scales it is the order of the
@@ -103,28 +105,6 @@ class WeightColumn {
   uint32_t scale_shift_;
 };
 
-// Lanes lie 64 bytes apart, so four would meet in each of L1's banks if all began at their start.
-FP4_DEVICE FloatPiece<Dtype::bfloat16> load_staggered(const uint8_t* piece, bool present) {
-  const int turn = threadIdx.x / 2 % 4;
-  FloatPiece<Dtype::bfloat16> x;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint4 v = present ? load<uint4>(piece + 16 * (i ^ turn)) : uint4{};
-    x.words[4 * i] = v.x, x.words[4 * i + 1] = v.y, x.words[4 * i + 2] = v.z,
-                x.words[4 * i + 3] = v.w;
-  }
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2) {
-#pragma unroll
-    for (int i = 0; i < x.kWords; ++i) {
-      if (i & 4 * bit) continue;
-      const uint32_t low = x.words[i], high = x.words[i + 4 * bit];
-      x.words[i] = turn & bit ? high : low, x.words[i + 4 * bit] = turn & bit ? low : high;
-    }
-  }
-  return x;
-}
-
 // A lane's piece of the token.
 template <Format kFormat, Source kSource>
 class Token {
@@ -138,9 +118,9 @@ class Token {
 
   FP4_DEVICE Token(const Product& p, int slice, int first_k) {
     if constexpr (kSource == Source::bfloat16) {
-      to_word_order(
-          load_staggered(p.x.data + slice * p.x.slice_stride + 2 * first_k, first_k < p.k), 0,
-          pairs_[0]);
+      const uint8_t* piece = p.x.data + slice * p.x.slice_stride + 2 * first_k;
+      const auto load_chunk = [&](int byte) { return first_k < p.k ? load<uint4>(piece + byte) : uint4{}; };
+      to_word_order(load_staggered(load_chunk), 0, pairs_[0]);
     } else {
 #pragma unroll
       for (int part = 0; part < kParts; ++part)
@@ -216,7 +196,7 @@ FP4_DEVICE void zero_rows(const Product& p, int token, int first_pair, int pairs
 
 // 64 registers let 32 warps share a multiprocessor.
 template <Format kFormat, ScaleLayout kLayout, Source kSource, bool kGrouped>
-__global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
+__global__ void __maxnreg__(kSource == Source::wide ? 128 : kGrouped ? REGS : 64)
     gemv_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ float partial_sums[];  // [warps along k][rows of the block]
   const Product& p = in.p;
@@ -228,14 +208,15 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   const int first_k = (threadIdx.y * kWarpSize + threadIdx.x) * kPiece;
 
   // The offsets may not be written yet. They nearly always are, so they serve as a guess.
-  int slice = kGrouped ? max(slice_of_token(p, token), 0) : token;
+  int slice = kGrouped ? max(SliceFinder(p).slice_of(token), 0) : token;
   WeightColumn<kFormat, kLayout> w(in, slice, first_k);
   w.prefetch_first_scales(begin);
 #pragma unroll 1
-  for (int pair = begin; pair < min(end, begin + in.early * step); pair += step)
+  for (int pair = begin; pair < min(end, begin + in.prefetched * step); pair += step)
     w.prefetch_pair(pair);
   wait_for_previous_kernel();
 
+  const SliceFinder finder(p, kGrouped);
   PackedPiece rows[kPairsInFlight][2];
   const auto load_first_pairs = [&] {
 #pragma unroll
@@ -248,7 +229,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   let_next_kernel_start();
   if constexpr (kGrouped) {
     const int guess = slice;
-    slice = slice_of_token(p, token);
+    slice = finder.slice_of(token);
     if (slice < 0) return zero_rows(p, token, first_pair, pairs);
     if (slice != guess) w = {in, slice, first_k}, load_first_pairs();
   }
@@ -261,7 +242,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     for (int i = 0; i < kPairsInFlight; ++i) {
       const int pair = round + i * step;
       if (i > 0 && pair >= end) break;
-      if (pair + in.prefetched * step < end && pair + in.prefetched * step >= begin + in.early * step) w.prefetch_pair(pair + in.prefetched * step);
+      if (pair + in.prefetched * step < end) w.prefetch_pair(pair + in.prefetched * step);
       float sums[x.kParts][4] = {};
       w.pick_scales(rows[i]);
       x.multiply(rows[i], sums);
@@ -280,7 +261,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
   const int tokens = slices_of_x(p) * p.m;
   const int pairs = gemv_row_pairs(p), blocks = plan.blocks / tokens;
-  Parameters in = {p, pairs / blocks, pairs % blocks, int(p.stored_row(2)), int(p.stored_row(1)), g_knob[0] ? g_knob[0] : 3, g_knob[1] ? g_knob[1] : g_knob[0] ? g_knob[0] : 3};
+  Parameters in = {p, pairs / blocks, pairs % blocks, int(p.stored_row(2)), int(p.stored_row(1)), g_knob[0] ? g_knob[0] : 3};
   const Grid grid = {dim3(blocks, tokens), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
   // Each token of a grouped product is a slice of its own.

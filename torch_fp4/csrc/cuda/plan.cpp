@@ -36,9 +36,9 @@ class Planner {
   void visit_all() const {
     const bool plain = is_plain(p_);
     if (plain && (p_.m == 1 || p_.grouped)) visit_gemv();
-    if (plain) visit_skinny();
     for (Tile tile : kMmaTiles) visit_mma(tile);
     if (!plain || card_.capability != 90 || (p_.n > 1 && p_.w.row_stride < p_.k / 2)) return;
+    visit_skinny();
     const bool copies_x = source_of(p_) == Source::bfloat16 && (p_.m == 1 || p_.x.row_stride >= 2 * p_.k);
     if (p_.grouped) {
       for (Tile tile : kWgmmaGroupedTiles) visit_grouped_wgmma(Kernel::wgmma, tile);
@@ -83,13 +83,11 @@ class Planner {
 
   void visit_skinny() const {
     if (source_of(p_) != Source::bfloat16 || p_.w.scales.layout != ScaleLayout::row) return;
-    Tile tile = {16, 16};
-    if (p_.grouped && skinny_shared_bytes(p_, tile) > card_.shared_bytes()) tile.tokens = 8;
-    if ((!p_.grouped && p_.m > tile.tokens) || skinny_shared_bytes(p_, tile) > card_.shared_bytes()) return;
-    const int64_t tiles = slices_of_x(p_) * most_token_tiles(p_, tile.tokens) * ceil_div(p_.n, tile.rows);
-    if (tiles >= kLargest / tile.rows) return;
-    for (int k_split : {4, 6, 8, 12, 24})
-      visit_(Plan{Kernel::skinny, tile, k_split, std::min<int64_t>(tiles, card_.sm_count)});
+    if (!p_.grouped && p_.m > kSkinnyTile.tokens) return;
+    const int64_t tiles = slices_of_x(p_) * most_token_tiles(p_, kSkinnyTile.tokens) * ceil_div(p_.n, kSkinnyTile.rows);
+    const int64_t warps = ceil_div(p_.k, kSkinnyWarpK), spans = ceil_div(warps, kSkinnyWarps);
+    if (tiles * spans >= kLargest / kSkinnyWarps) return;
+    visit_(Plan{Kernel::skinny, kSkinnyTile, int(ceil_div(warps, spans)), std::min<int64_t>(tiles, card_.sm_count)});
   }
 
   void visit_mma(Tile tile) const {

@@ -12,9 +12,6 @@ namespace fp4::cuda {
 struct Card {
   int capability;  // of the machine code that runs there: 90 for sm_90a, 80 for compute_80 PTX
   int sm_count;
-
-  // For one block. Cards of capability 8.0 have more than the others that run their code.
-  constexpr int shared_bytes() const { return (capability == 90 || capability == 100 ? 227 : 99) * 1024; }
 };
 
 struct Plan {

@@ -44,9 +44,10 @@ std::string describe(const Plan& plan) {
 }
 
 std::vector<std::string> list_kernels(int capability) {
-  std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)], kKernelNames[int(Kernel::skinny)]};
+  std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)]};
   for (Tile tile : kMmaTiles) names.push_back(name_of(Kernel::mma, tile));
   if (capability != 90) return names;
+  names.push_back(kKernelNames[int(Kernel::skinny)]);
   for (Tile tile : kWgmmaTiles) names.push_back(name_of(Kernel::wgmma, tile));
   for (Tile tile : kWgmmaDirectTiles) names.push_back(name_of(Kernel::wgmma_direct, tile));
   for (Tile tile : kWgmmaFp8Tiles) names.push_back(name_of(Kernel::wgmma_fp8, tile));

@@ -78,15 +78,11 @@ constexpr int mma_max_warps(Tile tile, Source source) {
   return tile.rows == 64 || is_heavy || converts_twice ? 8 : 16;
 }
 
-constexpr int kSkinnyWarps = 24;
-constexpr int kSkinnySumBytes = 2 * kSkinnyWarps * 16 * 16 * sizeof(float);
-
-// Neighbouring tokens lie in different halves of the banks.
-constexpr int64_t skinny_token_pitch(const Product& p) { return 2 * round_up(p.k, kMmaWarpK) + 64; }
-
-constexpr int64_t skinny_shared_bytes(const Product& p, Tile tile) {
-  return kSkinnySumBytes + std::min<int64_t>(p.m, tile.tokens) * skinny_token_pitch(p);
-}
+constexpr Tile kSkinnyTile = {16, 16};
+constexpr int kSkinnyWarps = 16;
+constexpr int kSkinnyWarpK = 256;
+constexpr int kSkinnySlotTokens = 4;
+constexpr int kSkinnyCarriedTiles = 8;
 
 constexpr int kWgmmaStageK = 128;
 // clang-format off

@@ -14,20 +14,29 @@ struct Group {
 
 FP4_DEVICE Group whole_slice(const Product& p, int64_t slice) { return {slice, 0, p.m}; }
 
-// Bypasses L1, so a read before the previous kernel is done leaves nothing stale behind.
-FP4_DEVICE int unclamped_end(const Product& p, int slice) {
-  return slice < p.slices ? min(load_from_l2(p.offsets + slice), int(p.m)) : 0;
-}
+// Finds the group of one token. It bypasses L1, so an early use leaves nothing stale behind.
+class SliceFinder {
+ public:
+  // Starts the first load.
+  FP4_DEVICE explicit SliceFinder(const Product& p, bool wanted = true) : p_(p), first_offset_(wanted ? offset(0) : 0) {}
 
-// Clamping cannot change which offset is the first to lie beyond a token. If none does, the
-// result is negative.
-FP4_DEVICE int slice_of_token(const Product& p, int token) {
-  for (int first = 0; first < p.slices; first += kWarpSize) {
-    const uint32_t beyond = __ballot_sync(kAllLanes, unclamped_end(p, first + lane()) > token);
-    if (beyond) return first + __ffs(beyond) - 1;
+  // Clamping cannot change which offset is the first to lie beyond a token. If none does, the
+  // result is negative.
+  FP4_DEVICE int slice_of(int token) const {
+    for (int first = 0, own = first_offset_; first < p_.slices; own = offset(first += kWarpSize)) {
+      if (const uint32_t beyond = __ballot_sync(kAllLanes, own > token)) return first + __ffs(beyond) - 1;
+    }
+    return -1;
   }
-  return -1;
-}
+
+ private:
+  FP4_DEVICE int offset(int first) const {
+    return first + lane() < p_.slices ? load_from_l2(p_.offsets + first + lane()) : 0;
+  }
+
+  const Product& p_;
+  int first_offset_;
+};
 
 // Cuts each group into tiles of 2^tokens_log2 tokens, and numbers them all in order. A group's
 // first tile starts at a multiple of `alignment`, a power of two.
@@ -39,7 +48,8 @@ class TokenTiles {
   // Returns false past the last tile. The whole warp calls it, with an index that never falls.
   FP4_DEVICE bool find(uint32_t index, Group& group, int& first_token) {
     for (; first_slice_ < p_.slices; first_slice_ += kWarpSize) {
-      const int end = scan(max(unclamped_end(p_, first_slice_ + lane()), rows_before_),
+      const int slice = first_slice_ + lane(), offset = slice < p_.slices ? load<int>(p_.offsets + slice) : 0;
+      const int end = scan(min(max(offset, rows_before_), int(p_.m)),
                            [](int a, int b) { return max(a, b); });
       const int previous = __shfl_up_sync(kAllLanes, end, 1);
       const int begin = lane() == 0 ? rows_before_ : previous, start = begin & -alignment_;

@@ -108,6 +108,30 @@ struct FloatPiece {
   }
 };
 
+// Lanes lie 64 bytes apart, so four would meet in each bank if all began at their start.
+// `load_chunk` gets the 16 bytes at an offset in the lane's piece.
+template <class LoadChunk>
+FP4_DEVICE FloatPiece<Dtype::bfloat16> load_staggered(LoadChunk load_chunk) {
+  const int turn = threadIdx.x / 2 % 4;
+  FloatPiece<Dtype::bfloat16> x;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint4 v = load_chunk(16 * (i ^ turn));
+    x.words[4 * i] = v.x, x.words[4 * i + 1] = v.y, x.words[4 * i + 2] = v.z,
+                x.words[4 * i + 3] = v.w;
+  }
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2) {
+#pragma unroll
+    for (int i = 0; i < x.kWords; ++i) {
+      if (i & 4 * bit) continue;
+      const uint32_t low = x.words[i], high = x.words[i + 4 * bit];
+      x.words[i] = turn & bit ? high : low, x.words[i + 4 * bit] = turn & bit ? low : high;
+    }
+  }
+  return x;
+}
+
 // Calls `body` with the piece, typed by the run-time dtype of the operand.
 template <class Body>
 FP4_DEVICE void with_float_piece(Dtype dtype, const uint8_t* row, int64_t first_k, int64_t k,

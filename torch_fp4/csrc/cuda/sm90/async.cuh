@@ -56,10 +56,40 @@ FP4_DEVICE uint4 load_shared(uint32_t address) {
   return v;
 }
 
+template <int kBytes>
+FP4_DEVICE uint32_t load_shared_bytes(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(value) : "r"(address), "n"(8 * kBytes));
+  return value;
+}
+
 FP4_DEVICE void store_shared(uint32_t address, const float (&v)[4]) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v[0]), "f"(v[1]),
                "f"(v[2]), "f"(v[3])
                : "memory");
+}
+
+FP4_DEVICE void add_shared(float (&sums)[4], uint32_t address) {
+  const uint4 v = load_shared(address);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] += __uint_as_float((&v.x)[i]);
+}
+
+// Orders the stores to shared memory that this thread knows of before its next copies.
+FP4_DEVICE void fence_before_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A multiple of 16 bytes, counted on the barrier.
+FP4_DEVICE void copy_bytes(uint32_t to, uint32_t barrier, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// Writes 16 bytes: so many from memory, and then zeros.
+FP4_DEVICE void copy_chunk(uint32_t to, uintptr_t from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+FP4_DEVICE void arrive_after_chunks(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 FP4_DEVICE uint32_t rank_in_cluster() { return __clusterRelativeBlockRank(); }
@@ -88,6 +118,8 @@ FP4_DEVICE void meet_cluster() {
 
 // A tensor map over [slices][rows][bytes]. Boxes read zeros beyond its edges.
 struct BoxSource {
+  static constexpr uint32_t kElement = 8;  // bytes; a box is at most 256 elements wide
+
   CUtensorMap map;
   int last_slice;  // zero if all slices share their bytes
   int row_shift;   // 1 if a box takes its rows from the two halves of a slice in turn
@@ -96,14 +128,14 @@ struct BoxSource {
 
   FP4_DEVICE void prefetch(int slice, int row, int byte) const {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, 0, %2, %3}];" ::"l"(&map),
-                 "r"(byte), "r"(row >> row_shift), "r"(min(slice, last_slice)));
+                 "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)));
   }
 
   FP4_DEVICE void copy(uint32_t to, uint32_t barrier, int slice, int row, int byte) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
         "[%0], [%1, {%2, 0, %3, %4}], [%5];" ::"r"(to),
-        "l"(&map), "r"(byte), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier)
+        "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier)
         : "memory");
   }
 
@@ -112,7 +144,7 @@ struct BoxSource {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, 0, %3, %4}], [%5], %6;" ::"r"(to),
-        "l"(&map), "r"(byte), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier), "h"(uint16_t(3))
+        "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier), "h"(uint16_t(3))
         : "memory");
   }
 };
@@ -122,9 +154,13 @@ struct Extent {
   int halves = 1;
 };
 
-// A box is swizzled over its own width, which is 64 or 128 bytes.
+inline Extent weight_extent(const Product& p) {
+  return {p.slices, p.n, p.k / 2, p.gate.rows == GateRows::halves ? 2 : 1};
+}
+
+// If `swizzled`, a box is 64 or 128 bytes wide, and swizzled over that width.
 inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_rows,
-                                 int box_bytes) {
+                                 int box_bytes, bool swizzled = true) {
   // Found through the runtime, so that the library loads on machines with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -139,17 +175,17 @@ inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_
   const int64_t row_stride = extent.rows > 1 ? operand.row_stride : round_up(extent.bytes, 16);
   const cuuint32_t halves = extent.halves;
   const cuuint64_t rows = extent.rows / halves;
-  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes), halves, rows, cuuint64_t(slices)};
+  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes / BoxSource::kElement), halves, rows, cuuint64_t(slices)};
   const cuuint64_t strides[] = {(halves > 1 ? rows : 1) * row_stride, cuuint64_t(row_stride),
                                 cuuint64_t(slices > 1 ? operand.slice_stride : row_stride)};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes), halves, box_rows / halves, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {box_bytes / BoxSource::kElement, halves, box_rows / halves, 1}, steps[] = {1, 1, 1, 1};
   BoxSource source;
   source.last_slice = int(slices - 1), source.row_shift = halves - 1;
   const CUresult status =
-      encode(&source.map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<uint8_t*>(operand.data),
+      encode(&source.map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, const_cast<uint8_t*>(operand.data),
              sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             !swizzled ? CU_TENSOR_MAP_SWIZZLE_NONE : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             swizzled ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("torch_fp4: CUDA refused a tensor map: error " +
                              std::to_string(status));

@@ -33,7 +33,7 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, RingWriter<S
 #pragma unroll 1
   for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
     uint32_t barrier;
-    const uint32_t stage = ring.claim(strips, barrier);
+    const uint32_t stage = ring.claim(strips, barrier, KNOB(3) && i - work.first_stage < (KNOB(3) + 1) * S::kTeams ? KNOB(3) : KNOB(2));
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
 #pragma unroll 1
@@ -151,7 +151,7 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
                      const typename Math::Arguments& arguments, const Queue& queue) {
   const Schedule schedule(p, x.rows, x.parts, plan);
   const Parameters<typename Math::Arguments> parameters = {
-      make_box_source(p.w, {p.slices, p.n, p.k / 2, p.gate.rows == GateRows::halves ? 2 : 1}, S::kRows, kCodeBoxBytes),
+      make_box_source(p.w, weight_extent(p), S::kRows, kCodeBoxBytes),
       make_box_source(x.operand, {slices_of_x(p), x.rows, x.bytes}, S::kStripTokens / schedule.sharers,
                       kTokenBoxBytes),
       schedule,

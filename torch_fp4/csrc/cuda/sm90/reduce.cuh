@@ -10,12 +10,6 @@ namespace fp4::cuda::sm90 {
 
 constexpr int kFragmentBytes = 4 * sizeof(float);
 
-FP4_DEVICE void add_shared(float (&sums)[4], uint32_t address) {
-  const uint4 v = load_shared(address);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] += __uint_as_float((&v.x)[i]);
-}
-
 // Team j ends up with the j-th share of the fragments.
 template <class S, int kShare>
 FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared,

@@ -38,7 +38,7 @@ struct Shape {
   // The scales pass through L1, which gets what shared memory leaves: 60 KB, or 28 at a pinch.
   static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
   // More requests than memory needs only arrive out of order, and starve the blocks that are late.
-  static constexpr int kDeepest = kRows == 64 ? 12 : kRows == 128 ? 8 : 6;
+  static constexpr int kDeepest = kRows == 64 ? 20 : kRows == 128 ? 14 : 9;
   static constexpr int kStages = std::min(kRoom / kStageBytes, kDeepest) / kTeams * kTeams;
   static constexpr int kRingBytes = kStages * kStageBytes;
   // The ring is followed by a full and an empty barrier for each stage, then those of the
@@ -113,7 +113,11 @@ class RingWriter : RingCursor<S> {
   FP4_DEVICE RingWriter(uint32_t shared, int team) : RingCursor<S>(shared, team) {}
 
   // Returns the stage to fill, and the barrier for its copies.
-  FP4_DEVICE uint32_t claim(int strips, uint32_t& barrier) {
+  FP4_DEVICE uint32_t claim(int strips, uint32_t& barrier, int depth) {
+    if (depth && depth * S::kTeams < S::kStages) {
+      const int earlier = this->slot_ - depth * S::kTeams;
+      wait_for_phase(this->full(earlier < 0 ? earlier + S::kStages : earlier), this->parity_ ^ (earlier < 0));
+    }
     wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
     const int missing = (S::kStrips - strips) * (S::kCodesOffset / S::kStrips);
     barrier = this->full(this->slot_);
