@@ -16,6 +16,7 @@ from torch_fp4._testing.cases import Case
 pytestmark = pytest.mark.cuda
 KERNELS = _plan.kernels(_plan.CARDS["h100"])
 FAMILIES = sorted({kernel.split()[0] for kernel in KERNELS})
+MOST_TOKENS = {"gemv": 1, "skinny": 16}
 
 
 def serves(plan, case):
@@ -60,7 +61,7 @@ def case_for(family, format, m, n, k, **options):
     require(family)
     if format not in formats_of(family):
         pytest.skip("the FP8 tensor cores serve MXFP4 alone")
-    m = 1 if family == "gemv" else m
+    m = min(m, MOST_TOKENS.get(family, m))
     case = Case(format, m, n, k, quantize_x="fp8" in family, out_dtype=torch.float32, **options)
     assert serves(family, case)
     return case
@@ -70,7 +71,7 @@ def case_for(family, format, m, n, k, **options):
 def test_ragged_shapes(kernel):
     require(kernel)
     rows, tokens = tile_of(kernel)
-    fewer, more = (1, 1) if kernel == "gemv" else (tokens - 3, 2 * tokens + 1)
+    fewer, more = {"gemv": (1, 1), "skinny": (3, 13)}.get(kernel, (tokens - 3, 2 * tokens + 1))
     shapes = [(fewer, rows + 3, 2880, None), (more, 2 * rows + 2, 1184, 2), (1, 1, 32, None)]
     cases = []
     for format in formats_of(kernel):
@@ -88,7 +89,9 @@ def test_ragged_shapes(kernel):
                     dataclasses.replace(case, w_global_scale="row", bias="row", **scaled),
                 ]
     plans = (
-        [kernel] if kernel == "gemv" else [f"{kernel} k_split={split}" for split in splits(kernel)]
+        [kernel]
+        if kernel in MOST_TOKENS
+        else [f"{kernel} k_split={split}" for split in splits(kernel)]
     )
     check_all(plans, cases)
 
@@ -108,6 +111,81 @@ def test_more_tiles_than_multiprocessors(kernel):
     plans = [f"{kernel} k_split=1 share_x={share}" for share in ((0,) if rows == 64 else (0, 1))]
     case = Case("mxfp4", 7 * tokens - 5, 21 * rows - 6, 1312, 2, quantize_x="fp8" in kernel)
     check_all(plans, [case])
+
+
+GROUPED_PLANS = [
+    *(kernel for kernel in KERNELS if kernel.split()[0] in ("gemv", "skinny", "mma")),
+    "wgmma rows=192 tokens=64",
+    "wgmma rows=192 tokens=128",
+    "wgmma_direct rows=128 tokens=256",
+]
+# Last tiles of every width, empty groups, and more groups than a warp reads at once.
+GROUP_SIZES = (0, 1, 5, 0, 8, 9, 13, 16, 17, 33, 65, 0, 129, 257, 200, *(0, 3, 1) * 19)
+
+
+@each_format
+@pytest.mark.parametrize("plan", GROUPED_PLANS)
+def test_groups_of_every_size(plan, format):
+    require(plan)
+    options = {"group_sizes": GROUP_SIZES, "w_global_scale": "row", "bias": "row"}
+    cases = [
+        Case(format, sum(GROUP_SIZES) + rest, n, k, x=x, gate=gate, **options)
+        for x in ("bfloat16", "float16", "float32")
+        for rest, n, k, gate in [
+            (0, 203, 352, None),
+            (70, 394, 1056, "halves"),
+            (1, 38, 4128, "gpt-oss"),
+        ]
+    ]
+    check_all([plan], cases)
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if "fp8" not in kernel])
+def test_gates(kernel):
+    require(kernel)
+    rows, tokens = tile_of(kernel)
+    m = MOST_TOKENS.get(kernel, tokens + 3)
+    cases = [
+        Case(
+            format,
+            m,
+            2 * rows + 6,
+            1184,
+            gate=gate,
+            w_global_scale="row",
+            bias="row",
+            out_dtype=dtype,
+        )
+        for format, gate, dtype in [
+            ("nvfp4", "halves", torch.float32),
+            ("mxfp4", "halves", torch.float16),
+            ("mxfp4", "gpt-oss", torch.bfloat16),
+        ]
+    ]
+    check_all(
+        [kernel]
+        if kernel in MOST_TOKENS
+        else [f"{kernel} k_split={split}" for split in splits(kernel)],
+        cases,
+    )
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (16, 40003, 4128),
+        (9, 300, 25600),
+        (5, 50001, 768),
+        (12, 9001, 1312),
+        (4, 70001, 32),
+        (7, 9001, 2048),
+    ],
+)
+def test_skinny_goes_round_its_ring(format, m, n, k):
+    """With sums carried over several spans of k, or with each number of teams."""
+    require("skinny")
+    check_all(["skinny"], [Case(format, m, n, k, w_global_scale="row", bias="row")])
 
 
 @each_format
@@ -147,7 +225,7 @@ def test_nan_reaches_only_its_outputs(family, format):
     operands = case_for(family, format, 40, 200, 2880, slices=2).build("cuda")
     operands.w_scale[0, 130, -1] = operands.w_scale[1, 199, 0] = reference.NAN_SCALE[format]
     if family != "gemv":
-        operands.x[1, 39, 2879] = torch.nan
+        operands.x[1, -1, 2879] = torch.nan
     with _plan.force(family):
         result = operands.run()
     assert_equal(result.isnan(), operands.expected.isnan())
@@ -175,7 +253,9 @@ def test_fp8_keeps_blocks_far_below_the_largest():
         assert_equal(operands.run().double(), operands.expected)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "wgmma_direct"])
+@pytest.mark.parametrize(
+    "family", [family for family in FAMILIES if family not in ("skinny", "wgmma_direct")]
+)
 def test_rounding_in_bfloat16_gives_the_values_of_quantize(family):
     """Every bfloat16 from 2^-12 to 2^12, in blocks of mixed sizes, read back by an identity."""
     require(family)
@@ -198,6 +278,33 @@ def replayed(times):
         yield
     for _ in range(times):
         graph.replay()
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if "fp8" not in family])
+def test_overlapped_launches_wait_for_their_offsets(family):
+    """The product before writes them: zero plus a bias that has their bits."""
+    require(family)
+    case = Case("mxfp4", 6, 512, 1024, group_sizes=(0,) * 8)
+    operands = case.build("cuda")
+    routings = torch.randint(7, (12, 8), dtype=torch.int32, device="cuda").sort().values
+    slow = Case("mxfp4", 1, 8, 16384, x="float16", out_dtype=torch.float32).build("cuda")
+    slow.x.zero_()
+    offsets = torch.zeros_like(routings[0])
+
+    def chain():
+        results = []
+        for routing in routings:
+            arguments = slow.x, slow.w, slow.w_scale
+            bias, out = routing.view(torch.float32), offsets.view(1, -1).view(torch.float32)
+            torch.ops.fp4.gemm(*arguments, bias=bias, format="mxfp4", out=out)
+            results.append(operands.run(offsets=offsets))
+        return torch.stack(results)
+
+    with _plan.force(family):
+        expected = torch.stack([operands.run(offsets=routing) for routing in routings])
+        with replayed(20):
+            result = chain()
+    assert_equal(result, expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -57,7 +57,16 @@ def test_blackwell_converts_in_hardware(architecture):
     assert "F2FP.F16.E2M1" in code_of(architecture, r"gemv_kernel.*FormatE0E.*SourceE1E")
 
 
-@pytest.mark.parametrize(("math", "instruction"), [("Bfloat16Math", "HGMMA"), ("Fp8Math", "QGMMA")])
+@pytest.mark.parametrize(
+    ("math", "instruction"),
+    [
+        ("Bfloat16Math", "HGMMA"),
+        ("Fp8Math", "QGMMA"),
+        ("Li128ELi256ELb1E", "HGMMA"),
+        ("Li192ELi128ELb1E", "HGMMA"),
+    ],
+    ids=["bfloat16", "fp8", "grouped-direct", "grouped"],
+)
 def test_hopper_keeps_wgmmas_in_flight(math, instruction):
     """Where it cannot prove the registers safe, ptxas waits after every wgmma instead."""
     require("sm_90a")

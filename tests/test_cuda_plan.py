@@ -26,7 +26,12 @@ def sizes(largest_log2):
         (1, 6144, 5120, {}, "gemv"),
         (1, 6144, 5120, {"x": "packed", "slices": 3, "scale_layout": "blocked"}, "gemv"),
         (4, 1024, 256, {"quantize_x": True}, "mma"),
-        (12, 32768, 5120, {}, "wgmma"),
+        (6, 32768, 4096, {}, "skinny"),
+        (40, 32768, 5120, {}, "wgmma"),
+        (4, 4096, 3072, {"slices": 64, "grouped": True}, "gemv"),
+        (300, 4096, 3072, {"slices": 64, "grouped": True}, "skinny"),
+        (3000, 4096, 3072, {"slices": 64, "grouped": True}, "wgmma"),
+        (30000, 4096, 3072, {"slices": 64, "grouped": True}, "wgmma_direct"),
         (96, 5120, 5120, {"x": "float16"}, "wgmma"),
         (3000, 5120, 5120, {}, "wgmma_direct"),
         (3000, 5120, 5120, {"quantize_x": True}, "wgmma_fp8"),
@@ -61,13 +66,32 @@ def test_any_product_gets_a_plan_that_the_card_can_run(format, m, n, blocks, sli
     k = blocks * (16 if format == "nvfp4" else 32)
     chosen = plan(format, m, n, k, card, slices=slices, **kind)
     name = "{kernel} rows={rows} tokens={tokens}".format(**chosen)
-    assert ("gemv" if chosen["kernel"] == "gemv" else name) in _plan.kernels(card)
+    assert {chosen["kernel"], name} & set(_plan.kernels(card))
     assert chosen["blocks"] > 0
     if m <= 16:  # the weight is read once
         assert chosen["tokens"] >= m
     if chosen["kernel"].startswith("wgmma"):
         assert chosen["blocks"] % (chosen["k_split"] * (1 + chosen["share_x"])) == 0
         assert chosen["k_split"] == 1 or chosen["blocks"] <= card.sm_count
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.sampled_from(FORMATS),
+    st.lists(st.tuples(sizes(15), sizes(6)), min_size=2, max_size=4),
+    sizes(18),
+    sizes(13),
+    st.sampled_from([*KINDS.values(), {"grouped": True}, {"grouped": True, "x": "float32"}]),
+    st.sampled_from(list(NVIDIA.values())),
+)
+def test_invariant_plans_sum_in_one_order(format, batches, n, blocks, kind, card):
+    k = blocks * (16 if format == "nvfp4" else 32)
+    plans = [
+        plan(format, m, n, k, card, slices=slices, batch_invariant=True, **kind)
+        for m, slices in batches
+    ]
+    assert len({(each["kernel"], each["k_split"]) for each in plans}) == 1
+    assert all(each["blocks"] > 0 for each in plans)
 
 
 @pytest.mark.parametrize("name", [name for name in NVIDIA if name != "h100"])

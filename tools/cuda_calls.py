@@ -87,6 +87,10 @@ def products(card: _plan.Card) -> Iterator[Product]:
         yield "", Case("nvfp4", 5, 21, K - 16, 2, **kind)
     yield "", Case("mxfp4", 5, 48, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
     yield "", Case("mxfp4", 5, 21, 0, bias="row")
+    # Sums carried over spans of k, and groups of an x that has parts.
+    yield "skinny", Case("nvfp4", 11, 2200, 4128)
+    for family in ("gemv", "mma", "wgmma"):
+        yield family, Case("mxfp4", 45, 70, K, x="float16", group_sizes=(3, 0, 37))
 
 
 def multiply(plan: str, case: Case, device: str) -> Tensor:

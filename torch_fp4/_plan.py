@@ -61,12 +61,20 @@ def describe(
     x: str = "bfloat16",
     quantize_x: bool = False,
     scale_layout: str = "row",
+    grouped: bool = False,
+    batch_invariant: bool = False,
     card: Card,
 ) -> str:
-    """The plan that a product of contiguous tensors gets on the card."""
+    """The plan that a product of contiguous tensors gets. If grouped, m counts all rows."""
     if min(slices, m, n) == 0:
         return "nothing to launch"
-    kinds = _X_KINDS.index(x), quantize_x, _SCALE_LAYOUTS.index(scale_layout)
+    kinds = (
+        _X_KINDS.index(x),
+        quantize_x,
+        _SCALE_LAYOUTS.index(scale_layout),
+        grouped,
+        batch_invariant,
+    )
     sizes = slices, m, n, k
     return _text(card, "describe_plan", *card, _FORMATS.index(format), *sizes, *kinds)
 

@@ -1,6 +1,7 @@
 """What the benchmark measures: named groups of rows."""
 
 import dataclasses
+import random
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ class Row:
     case: Case
     job: Literal["product", "host", "quantize", "dequantize"] = "product"
     streams: int = 0
+    batch_invariant: bool = False
 
     @property
     def variant(self) -> str:
@@ -28,6 +30,10 @@ class Row:
             words.append("quantize_x")
         if self.streams:
             words.append(f"streams={self.streams}")
+        if case.gate:
+            words.append("gated")
+        if self.batch_invariant:
+            words.append("batch-invariant")
         return ", ".join(words)
 
     @property
@@ -64,6 +70,9 @@ _OTHER_LAYERS = (
     ("mxfp4", 32, 24576, 1536),  # DeepSeek-V3: q up
     ("nvfp4", 500, 7168, 2048),  # an expert's down
 )
+# gpt-oss-20b: N and K of an expert's two projections, and experts in use with their mean tokens.
+_EXPERT_LAYERS = ((5760, 2880), (2880, 2880))
+_EXPERT_LOADS = ((4, 1), (32, 8), (32, 256))
 _SWEEP_M = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 
 
@@ -100,6 +109,22 @@ def _gemv() -> list[Row]:
     return rows
 
 
+def _moe(routings: Iterable[tuple[int, ...]]) -> list[Row]:
+    return [
+        Row(Case("mxfp4", sum(sizes), n, k, group_sizes=sizes))
+        for sizes in routings
+        for n, k in _EXPERT_LAYERS
+    ]
+
+
+def _skewed(experts: int, mean_tokens: int) -> tuple[int, ...]:
+    """The n-th most popular expert is chosen with a probability in proportion to 1 / n."""
+    draw = random.Random(0)
+    weights = [1 / rank for rank in draw.sample(range(1, experts + 1), experts)]
+    choices = draw.choices(range(experts), weights, k=experts * mean_tokens)
+    return tuple(choices.count(expert) for expert in range(experts))
+
+
 def _convert() -> list[Row]:
     rows = []
     for layout, formats in ("row", _FORMATS), ("blocked", _FORMATS), ("aiter", ["mxfp4"]):
@@ -112,6 +137,7 @@ def _convert() -> list[Row]:
 GROUPS: dict[str, list[Row]] = {
     "gemv": _gemv(),
     "m1": _rows(_FORMATS, _llama(1)),
+    "m4": _rows(_FORMATS, _llama(4)),
     "m16": _rows(_FORMATS, _llama(16)),
     "middle": _rows(_FORMATS, _llama(64, 256)),
     "mxfp4_mm": _rows(["mxfp4"], _MM_CONTEST, quantize_x=True, w_scale_layout="aiter"),
@@ -122,6 +148,12 @@ GROUPS: dict[str, list[Row]] = {
     ],
     "packed": _rows(["nvfp4"], _PACKED_GEMM, x="packed"),
     "layers": [row for format, m, n, k in _OTHER_LAYERS for row in _rows([format], [(m, n, k)])],
+    "moe": _moe((tokens,) * experts for experts, tokens in _EXPERT_LOADS),
+    "moe_skewed": _moe(_skewed(*load) for load in _EXPERT_LOADS[1:]),
+    "swiglu": _rows(["nvfp4"], [(m, 28672, 4096) for m in (1, 16, 256)], gate="halves"),
+    "invariant": [
+        Row(row.case, batch_invariant=True) for row in _rows(["nvfp4"], _llama(1, 16, 256, 4096))
+    ],
     "sweep": _rows(["nvfp4"], [(m, 14336, 4096) for m in _SWEEP_M]),
     "convert": _convert(),
     "host": [

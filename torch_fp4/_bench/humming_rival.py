@@ -33,8 +33,9 @@ def is_installed() -> bool:
 
 
 def _weight_only(case: Case) -> Case:
-    slices = None if case.slices == 1 else case.slices
-    return Case(case.format, case.m, case.n, case.k, slices)
+    """The product that Humming runs: a batch is equal groups, and there is no gate."""
+    sizes = (case.m,) * case.slices if case.slices and case.slices > 1 else case.group_sizes
+    return Case(case.format, sum(sizes) if sizes else case.m, case.n, case.k, group_sizes=sizes)
 
 
 def _empty_layer(case: Case, device: torch.device) -> Any:
@@ -47,7 +48,7 @@ def _empty_layer(case: Case, device: torch.device) -> Any:
             weight_config={"dtype": "float4e2m1", **_WEIGHT_CONFIGS[case.format]},
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
-            num_experts=case.slices,
+            num_experts=len(case.group_sizes) if case.group_sizes else None,
             torch_dtype=torch.bfloat16,
         )
 
@@ -56,9 +57,8 @@ def _configs(case: Case, layer: Any) -> list[tuple[str, str]]:
     """The compute and tuning configs to try. Naming M compiles one kernel instead of all."""
     from humming.tune import get_heuristics_config
 
-    gemm_type = "grouped_contiguous" if case.slices else "dense"
-    rows = case.m * (case.slices or 1)
-    tuning = dict(get_heuristics_config(layer.humming_config, shape_m=rows, gemm_type=gemm_type))
+    gemm_type = "grouped_contiguous" if case.group_sizes else "dense"
+    tuning = dict(get_heuristics_config(layer.humming_config, shape_m=case.m, gemm_type=gemm_type))
     has_pdl = layer.humming_config.sm_version >= 90
     return [
         (json.dumps({"gemm_type": gemm_type}), json.dumps(tuning | {"use_pdl": use_pdl}))
@@ -103,18 +103,20 @@ def trials(row: Row, device: torch.device) -> list[Trial]:
         layer.weight_scale_2.data.fill_(1)
     layer.transform()
 
-    offsets = torch.arange(case.slices + 1, device=device) * case.m if case.slices else None
+    offsets = (
+        torch.tensor([0, *case.group_sizes], device=device).cumsum(0) if case.group_sizes else None
+    )
     forward = partial(
         humming_forward,
         layer.humming_config,
-        operands.x.flatten(end_dim=-2),
+        operands.x,
         weight_scale_2=getattr(layer, "weight_scale_2", None),
         expert_layout=offsets,
         locks=layer.locks,
     )
 
     def check(result: torch.Tensor) -> None:
-        expected = operands.expected.flatten(end_dim=-2)
+        expected = operands.expected
         error = float((result - expected).norm() / expected.norm())
         if not error <= _MAX_RELATIVE_ERROR:
             raise AssertionError(f"wrong result: the relative error is {error:.2g}")

@@ -1,12 +1,14 @@
 """Measures a row against its rivals. A contender's failure costs only its own cell."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
 from torch_fp4 import _cpu, _plan, _routes
+from torch_fp4._batch_invariance import batch_invariant
 from torch_fp4._bench import humming_rival, timing, trials
 from torch_fp4._bench.groups import Row
 from torch_fp4._bench.report import OURS, Result
@@ -39,18 +41,20 @@ def route_of(case: Case, capability: int) -> str | None:
     )
 
 
-def describe_plan(case: Case, card: _plan.Card) -> str:
-    if route := route_of(case, card.capability):
+def describe_plan(case: Case, card: _plan.Card, invariant: bool = False) -> str:
+    if not invariant and (route := route_of(case, card.capability)):
         return f"{route} route"
     return _plan.describe(
         case.format,
         case.m,
         case.n,
         case.k,
-        slices=case.slices or 1,
+        slices=math.prod(case.w_rows[:-1]),
         x=case.x,
         quantize_x=case.quantize_x,
         scale_layout=case.w_scale_layout,
+        grouped=case.group_sizes is not None,
+        batch_invariant=invariant,
         card=card,
     )
 
@@ -59,7 +63,7 @@ class Runner:
     def __init__(self, device: torch.device, rivals: Sequence[str]) -> None:
         self._device = device
         self._rivals = rivals
-        self._rival_times_us: dict[tuple[str, ...], float] = {}
+        self._rival_times_us: dict[tuple[object, ...], float] = {}
 
     def contenders(self, row: Row) -> dict[str, _Prepare]:
         able = _RIVALS_BY_JOB[row.job]
@@ -76,7 +80,8 @@ class Runner:
             try:
                 if name == OURS:
                     result.kernel = self._kernel(row)
-                    result.times_us[name] = self._time_us(prepare, row)
+                    with batch_invariant(row.batch_invariant):
+                        result.times_us[name] = self._time_us(prepare, row)
                 else:
                     result.times_us[name] = self._rival_time_us(name, prepare, row)
             except Exception as error:  # a rival may raise anything
@@ -92,11 +97,12 @@ class Runner:
             return ""
         if self._device.type == "cpu":
             return _cpu.isa()
-        return describe_plan(row.case, _plan.current_card())
+        return describe_plan(row.case, _plan.current_card(), row.batch_invariant)
 
     def _rival_time_us(self, name: str, prepare: _Prepare, row: Row) -> float:
         """Rows that differ only in what a rival never sees share its measurement."""
-        key = (name, row.job, row.shape, "" if name in _DENSE else row.case.format)
+        format = "" if name in _DENSE else row.case.format
+        key = (name, row.job, row.shape, row.case.group_sizes, format)
         if key not in self._rival_times_us:
             self._rival_times_us[key] = self._time_us(prepare, row)
         return self._rival_times_us[key]

@@ -25,7 +25,8 @@ def ours(row: Row, device: torch.device) -> list[Trial]:
 def _product(row: Row, device: torch.device) -> Trial:
     operands = row.case.build(device)
     arguments = operands.arguments()
-    arguments["streams"] = row.streams
+    if row.streams:
+        arguments["streams"] = row.streams
     x, w, w_scale = (arguments.pop(name) for name in ("x", "w", "w_scale"))
     # Passing a default costs host time, and callers leave them out.
     options = {
@@ -33,8 +34,7 @@ def _product(row: Row, device: torch.device) -> Trial:
         for name, value in arguments.items()
         if isinstance(value, Tensor) or value not in (None, False, "row")
     }
-    op = getattr(torch.ops.fp4, row.case.op)
-    calls = [partial(op, x, *weight, **options) for weight in rotation(w, w_scale)]
+    calls = [partial(operands.op, x, *weight, **options) for weight in rotation(w, w_scale)]
     return Trial(calls, operands.assert_close)
 
 
@@ -85,18 +85,23 @@ def _dequantize(row: Row, device: torch.device) -> Trial:
 
 
 def dense(dtype: torch.dtype, row: Row, device: torch.device) -> list[Trial]:
-    """The same product with an unquantised weight."""
-    case = row.case
-    batch = () if case.slices == 1 else case.batch
-    x = torch.randn(*batch, case.m, case.k, dtype=dtype, device=device)
-    weights = rotation(torch.randn(*batch, case.n, case.k, dtype=dtype, device=device))
+    """The same product with an unquantised weight, and no gate."""
+    case, draw = row.case, partial(torch.randn, dtype=dtype, device=device)
+    batch = () if case.slices == 1 else case.w_rows[:-1]
+    weights = rotation(draw(*batch, case.n, case.k))
+    if case.group_sizes and len(set(case.group_sizes)) > 1:
+        x = draw(case.m, case.k)
+        offsets = torch.tensor(case.group_sizes, device=device).cumsum(0, dtype=torch.int32)
+        return [Trial([partial(torch._grouped_mm, x, w.mT, offsets) for (w,) in weights])]
+    x = draw(*batch, case.group_sizes[0] if case.group_sizes else case.m, case.k)
     if batch:
         return [Trial([partial(torch.bmm, x, w.mT) for (w,) in weights])]
     return [Trial([partial(torch.nn.functional.linear, x, w) for (w,) in weights])]
 
 
 def _weight_bytes(case: Case) -> int:
-    weights = (case.slices or 1) * case.n * case.k
+    slices = sum(map(bool, case.group_sizes)) if case.group_sizes else case.slices or 1
+    weights = slices * case.n * case.k
     return weights // 2 + weights // reference.BLOCK_SIZE[case.format]
 
 

@@ -92,7 +92,9 @@ Product reachable_rows(Product p, cudaStream_t stream) {
   const int64_t rows = p.slices == 0 ? 0 : std::min<int64_t>(p.m, INT32_MAX);
   const int64_t row_bytes = result_columns(p) * bits_per_element(p.out.dtype) / 8;
   if (rows < p.m)
-    check(cudaMemsetAsync(static_cast<char*>(p.out.data) + rows * row_bytes, 0, (p.m - rows) * row_bytes, stream), "zero the result");
+    check(cudaMemsetAsync(static_cast<char*>(p.out.data) + rows * row_bytes, 0,
+                          (p.m - rows) * row_bytes, stream),
+          "zero the result");
   p.m = rows;
   return p;
 }
@@ -107,7 +109,8 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
             {queue.device, device.card, stream});
   };
   if (p.grouped) {
-    if (const Product rest = reachable_rows(p, queue.stream); rest.m > 0) enqueue(rest, queue.stream);
+    if (const Product rest = reachable_rows(p, queue.stream); rest.m > 0)
+      enqueue(rest, queue.stream);
     return;
   }
   if (streams == 0) return enqueue(p, queue.stream);

@@ -14,9 +14,22 @@ double slowest(double a, double b, double c = 0) {
   return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
 }
 
+// The host never sees the offsets, so it expects tokens to choose their groups at random. A few
+// rows are more likely one token's, whose experts all differ.
+double active_slices(const Product& p) {
+  if (!p.grouped) return p.slices;
+  return p.m <= 8 ? std::min(p.m, p.slices) : p.slices * -std::expm1(-double(p.m) / p.slices);
+}
+
+// In all slices together.
+double expected_token_tiles(const Product& p, int64_t tokens, int tile_tokens) {
+  if (!p.grouped) return double(p.slices) * ceil_div(tokens, tile_tokens);
+  return std::max(active_slices(p), double(tokens) / tile_tokens + 0.45 * active_slices(p));
+}
+
 double weight_read_us(const Product& p, const Card& card) {
   constexpr double kBytesPerMultiprocessorUs = 20500;
-  const double bytes = double(p.slices) * p.n * p.k * (0.5 + 1.0 / block_size(p.format));
+  const double bytes = active_slices(p) * p.n * p.k * (0.5 + 1.0 / block_size(p.format));
   return bytes / (kBytesPerMultiprocessorUs * card.sm_count);
 }
 
@@ -25,7 +38,7 @@ bool quantizes_slowly(const Product& p) { return p.quantize_x && p.format == For
 
 double x_pass_us(const Product& p, const Plan& plan, const Card& card) {
   if (!plan.x_pass) return 0;
-  const double millions = 1e-6 * p.slices * wgmma_token_rows(p) * p.k;
+  const double millions = 1e-6 * slices_of_x(p) * wgmma_token_rows(p) * p.k;
   if (plan.kernel == Kernel::wgmma_fp8)
     return 2.5 + 1.7 * millions + 0.36 * weight_read_us(p, card);
   // Launched early, a short pass crowds onto the multiprocessors that a like product left idle.
@@ -35,9 +48,27 @@ double x_pass_us(const Product& p, const Plan& plan, const Card& card) {
 }
 
 double gemv_us(const Product& p, const Plan& plan, const Card& card) {
-  const double steps = double(p.slices) * gemv_row_pairs(p) * plan.k_split / (4 * card.sm_count);
+  const double steps =
+      double(slices_of_x(p)) * p.m * gemv_row_pairs(p) * plan.k_split / (4 * card.sm_count);
   return 1.5 + (quantizes_slowly(p) ? 2.2 : 0) +
-         slowest(weight_read_us(p, card), 0.11 * steps * bfloat16_parts(p));
+         slowest(weight_read_us(p, card) * slices_of_x(p) * p.m / active_slices(p),
+                 0.11 * steps * bfloat16_parts(p));
+}
+
+double skinny_us(const Product& p, const Plan& plan, const Card& card) {
+  const double columns = expected_token_tiles(p, p.m, plan.tile.tokens);
+  const bool is_wide = slices_of_x(p) * p.m > 8.5 * columns;  // takes two mmas
+  const double tiles = std::ceil(columns * ceil_div(p.n, plan.tile.rows) / card.sm_count);
+  const int64_t spans = ceil_div(p.k, plan.k_split * kSkinnyWarpK);
+  const double carried = spans > 1 ? std::ceil(tiles / kSkinnyCarriedTiles) : 1;
+  const double runs = spans * (carried + (columns - 1) / card.sm_count);
+  const double load_tokens = 1.2 + (is_wide ? 0.11 : 0.012) * plan.k_split;
+  const int teams = skinny_teams(plan.k_split);
+  const double tile =
+      std::max((is_wide ? 0.28 : 0.24) * ceil_div(teams * plan.k_split, 4) / teams, 0.4);
+  const double read = weight_read_us(p, card) * columns / active_slices(p);
+  return (p.grouped ? 2.2 : 1.0) + load_tokens +
+         slowest(read, spans * tiles * tile + (runs - 1) * load_tokens);
 }
 
 double mma_us(const Product& p, const Plan& plan, const Card& card) {
@@ -46,23 +77,29 @@ double mma_us(const Product& p, const Plan& plan, const Card& card) {
   const double step =
       bfloat16_parts(p) * (0.13 * row_tiles + (convert + 0.027 * row_tiles) * token_tiles);
   const int64_t steps = ceil_div(p.k, kMmaWarpK * plan.k_split);
-  const int64_t warps = ceil_div(plan.blocks, card.sm_count) * plan.k_split;
+  const double blocks =
+      expected_token_tiles(p, p.m, plan.tile.tokens) * ceil_div(p.n, plan.tile.rows);
+  const int64_t warps = std::ceil(blocks / card.sm_count) * plan.k_split;
   const int resident = row_tiles * token_tiles == 1 ? 32 : row_tiles < 4 ? 16 : 8;
   // Four schedulers share the warps, and cannot hide the stalls of the last one.
   const double issue =
       ceil_div(warps, 4) * (steps * step + 0.2) + steps * step * (warps <= 4 ? 0.98 : 0.75);
   const double latency = 1.0 * steps * ceil_div(warps, resident);
-  return 1.1 + slowest(issue, latency, weight_read_us(p, card));
+  return (p.grouped ? 2.1 : 1.1) + slowest(issue, latency, weight_read_us(p, card));
 }
 
 double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
-  const auto [rows, tokens] = plan.tile;
+  const double columns = expected_token_tiles(p, wgmma_token_rows(p), plan.tile.tokens);
+  const int rows = plan.tile.rows;
+  double tokens = plan.tile.tokens;
+  if (p.grouped)  // its last tiles shrink
+    tokens = std::clamp((wgmma_token_rows(p) + active_slices(p) * tokens / 8) / columns, tokens / 4,
+                        tokens);
   const int teams = wgmma_teams(plan.tile), sharers = plan.share_x ? 2 : 1;
-  const int64_t tiles =
-      p.slices * ceil_div(wgmma_token_rows(p), tokens) * ceil_div(p.n, sharers * rows) * sharers;
-  const double exact_waves = double(tiles * plan.k_split) / card.sm_count;
+  const double tiles = columns * ceil_div(p.n, sharers * rows) * sharers;
+  const double exact_waves = tiles * plan.k_split / card.sm_count;
   // Long products are limited by power, and what idle multiprocessors save speeds up the others.
-  const bool is_long = 2.0 * p.slices * p.m * p.n * p.k > 7e8 * card.sm_count;
+  const bool is_long = 2.0 * slices_of_x(p) * p.m * p.n * p.k > 7e8 * card.sm_count;
   const double waves =
       is_long ? (std::ceil(exact_waves) + exact_waves) / 2 : std::ceil(exact_waves);
   const double stages = waves * round_up(ceil_div(p.k, kWgmmaStageK * plan.k_split), teams);
@@ -88,10 +125,10 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
 }  // namespace
 
 float estimate_us(const Product& p, const Plan& plan, const Card& card) {
-  const auto product_us = plan.kernel == Kernel::gemv  ? gemv_us
-                          : plan.kernel == Kernel::skinny ? gemv_us
- : plan.kernel == Kernel::mma ? mma_us
-                                                       : wgmma_us;
+  const auto product_us = plan.kernel == Kernel::gemv     ? gemv_us
+                          : plan.kernel == Kernel::skinny ? skinny_us
+                          : plan.kernel == Kernel::mma    ? mma_us
+                                                          : wgmma_us;
   return x_pass_us(p, plan, card) + product_us(p, plan, card);
 }
 

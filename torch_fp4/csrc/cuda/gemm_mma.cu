@@ -127,7 +127,8 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
       // If there are rows past the last group, the grid has blocks to spare for them.
       const int64_t used = tiles.count(), threads = warps * kWarpSize;
       const int64_t block = (token_tile - used) * gridDim.x + blockIdx.x;
-      return tiles.zero_rest(block * threads + warp * kWarpSize + threadIdx.x, (in.token_tiles - used) * gridDim.x * threads);
+      return tiles.zero_rest(block * threads + warp * kWarpSize + threadIdx.x,
+                             (in.token_tiles - used) * gridDim.x * threads);
     }
     first_token = first;
   }
@@ -142,7 +143,8 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   PackedPiece w[kRowTiles][2];
   rows.load_pieces(first_piece, w);
   // Each warp finishes a share of one row tile.
-  const FragmentStore store(p, group, first_row + warp % kRowTiles * 16, kSumCorrection<kFormat>);
+  const FragmentStore<kSource != Source::wide> store(p, group, first_row + warp % kRowTiles * 16,
+                                                     kSumCorrection<kFormat>);
 
   constexpr int kFragments = kRowTiles * kTokenTiles;
   float4* own_sums = partial_sums + warp * kFragments * kWarpSize + threadIdx.x;
@@ -196,10 +198,15 @@ void launch_tile(const Parameters& in, Tile tile, const Grid& grid, const Queue&
 
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
   Parameters in = {
-      p, RowSteps([&](int row) { return code_row_offset(p.w.layout, p.stored_row(row), p.w.row_stride); }),
+      p,
       RowSteps(
-          [&](int row) { return scale_row_offset(p.w.scales.layout, p.stored_row(row), p.w.scales.row_stride); }),
-      has_whole_pieces(p), bfloat16_parts(p), most_token_tiles(p, plan.tile.tokens)};
+          [&](int row) { return code_row_offset(p.w.layout, p.stored_row(row), p.w.row_stride); }),
+      RowSteps([&](int row) {
+        return scale_row_offset(p.w.scales.layout, p.stored_row(row), p.w.scales.row_stride);
+      }),
+      has_whole_pieces(p),
+      bfloat16_parts(p),
+      most_token_tiles(p, plan.tile.tokens)};
   const int64_t slices = slices_of_x(p), token_tiles = in.token_tiles;
   for (in.first_slice = 0; in.first_slice < slices; in.first_slice += kMaxGridSide) {
     for (in.first_token_tile = 0; in.first_token_tile < token_tiles;

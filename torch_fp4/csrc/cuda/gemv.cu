@@ -1,4 +1,5 @@
-// One token per slice, on sm_80 and later. Memory bandwidth is the limit.
+// One token per slice, or few in a grouped product, on sm_80 and later. Memory bandwidth is the
+// limit.
 //
 // A block owns a run of weight rows, balanced to the row. Its warps form a grid: along one axis
 // each takes 1024 of k, along the other every so many pairs of rows. A lane keeps its 32
@@ -11,21 +12,18 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
 
-#ifndef REGS
-#define REGS 64
-#endif
 namespace fp4::cuda {
 namespace {
 
-// How far a warp runs ahead, in pairs of rows: into its registers, and into L2.
+// How many pairs of rows a warp loads ahead, into its registers.
 constexpr int kPairsInFlight = 2;
 
 struct Parameters {
   Product p;
   int pairs_per_block;
-  int longer_blocks;             // the first so many take one pair more
+  int longer_blocks;           // the first so many take one pair more
   int pair_step, member_step;  // in stored rows
-  int prefetched;
+  int prefetched;              // pairs, into L2
 };
 
 // The order in which rows are visited, two at a time. With blocked scales it is the order of the
@@ -86,8 +84,9 @@ class WeightColumn {
 
  private:
   FP4_DEVICE uint32_t row(int pair, int member) const {
-    const int stored = kLayout == ScaleLayout::row ? pair * in_->pair_step + member * in_->member_step
-                                                   : row_at<kLayout>(pair, member);
+    const int stored = kLayout == ScaleLayout::row
+                           ? pair * in_->pair_step + member * in_->member_step
+                           : row_at<kLayout>(pair, member);
     return min(stored, int(in_->p.n) - 1);
   }
   FP4_DEVICE const uint8_t* codes(int pair, int member) const {
@@ -119,7 +118,9 @@ class Token {
   FP4_DEVICE Token(const Product& p, int slice, int first_k) {
     if constexpr (kSource == Source::bfloat16) {
       const uint8_t* piece = p.x.data + slice * p.x.slice_stride + 2 * first_k;
-      const auto load_chunk = [&](int byte) { return first_k < p.k ? load<uint4>(piece + byte) : uint4{}; };
+      const auto load_chunk = [&](int byte) {
+        return first_k < p.k ? load<uint4>(piece + byte) : uint4{};
+      };
       to_word_order(load_staggered(load_chunk), 0, pairs_[0]);
     } else {
 #pragma unroll
@@ -188,15 +189,17 @@ FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pa
 
 // For a token that no group has.
 FP4_DEVICE void zero_rows(const Product& p, int token, int first_pair, int pairs) {
-  const int per_pair = p.gate ? 1 : 2, end = min(per_pair * (first_pair + pairs), int(result_columns(p)));
+  const int per_pair = p.gate ? 1 : 2,
+            end = min(per_pair * (first_pair + pairs), int(result_columns(p)));
 #pragma unroll 1
-  for (int column = per_pair * first_pair + thread_in_block(); column < end; column += threads_in_block())
+  for (int column = per_pair * first_pair + thread_in_block(); column < end;
+       column += threads_in_block())
     store_float(p.out.data, p.out.dtype, p.out.index(token, 0, column), 0);
 }
 
 // 64 registers let 32 warps share a multiprocessor.
 template <Format kFormat, ScaleLayout kLayout, Source kSource, bool kGrouped>
-__global__ void __maxnreg__(kSource == Source::wide ? 128 : kGrouped ? REGS : 64)
+__global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     gemv_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ float partial_sums[];  // [warps along k][rows of the block]
   const Product& p = in.p;
@@ -261,7 +264,13 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : kGrouped ? REGS : 64
 void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
   const int tokens = slices_of_x(p) * p.m;
   const int pairs = gemv_row_pairs(p), blocks = plan.blocks / tokens;
-  Parameters in = {p, pairs / blocks, pairs % blocks, int(p.stored_row(2)), int(p.stored_row(1)), g_knob[0] ? g_knob[0] : 3};
+  // Rows that straddle L2's lines fetch more than they ask for.
+  Parameters in = {p,
+                   pairs / blocks,
+                   pairs % blocks,
+                   int(p.stored_row(2)),
+                   int(p.stored_row(1)),
+                   p.w.row_stride % 128 == 0 ? 3 : 2};
   const Grid grid = {dim3(blocks, tokens), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
   // Each token of a grouped product is a slice of its own.
@@ -270,7 +279,8 @@ void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
     constexpr Format kFormat = decltype(format)::value;
     constexpr Source kSource = decltype(source)::value;
     if constexpr (kSource == Source::bfloat16 || kSource == Source::wide) {
-      if (p.grouped) return launch<gemv_kernel<kFormat, ScaleLayout::row, kSource, true>>(queue, grid, in);
+      if (p.grouped)
+        return launch<gemv_kernel<kFormat, ScaleLayout::row, kSource, true>>(queue, grid, in);
     }
     with_constant<ScaleLayout::row, ScaleLayout::blocked, ScaleLayout::aiter>(
         p.w.scales.layout, [&](auto layout) {

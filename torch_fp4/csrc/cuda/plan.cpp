@@ -2,6 +2,7 @@
 #include "cuda/plan.h"
 
 #include <limits>
+#include <span>
 
 namespace fp4::cuda {
 namespace {
@@ -35,29 +36,53 @@ class Planner {
 
   void visit_all() const {
     const bool plain = is_plain(p_);
+    const bool has_tma =
+        plain && card_.capability == 90 && (p_.n == 1 || p_.w.row_stride >= p_.k / 2);
+    if (p_.batch_invariant) return visit_invariant(has_tma);
     if (plain && (p_.m == 1 || p_.grouped)) visit_gemv();
     for (Tile tile : kMmaTiles) visit_mma(tile);
-    if (!plain || card_.capability != 90 || (p_.n > 1 && p_.w.row_stride < p_.k / 2)) return;
+    if (!has_tma) return;
     visit_skinny();
-    const bool copies_x = source_of(p_) == Source::bfloat16 && (p_.m == 1 || p_.x.row_stride >= 2 * p_.k);
-    if (p_.grouped) {
-      for (Tile tile : kWgmmaGroupedTiles) visit_grouped_wgmma(Kernel::wgmma, tile);
-      if (copies_x) for (Tile tile : kWgmmaDirectGroupedTiles) visit_grouped_wgmma(Kernel::wgmma_direct, tile);
-      return;
-    }
-    for (Tile tile : kWgmmaTiles) visit_wgmma(Kernel::wgmma, tile);
-    if (copies_x)
-      for (Tile tile : kWgmmaDirectTiles) visit_wgmma(Kernel::wgmma_direct, tile);
+    for (Tile tile : wgmma_tiles(Kernel::wgmma)) visit_wgmma(Kernel::wgmma, tile);
+    if (source_of(p_) == Source::bfloat16 && (p_.m == 1 || p_.x.row_stride >= 2 * p_.k))
+      for (Tile tile : wgmma_tiles(Kernel::wgmma_direct)) visit_wgmma(Kernel::wgmma_direct, tile);
     if (p_.format == Format::mxfp4 && (p_.quantize_x || bits_per_element(p_.x.dtype) <= 8))
       for (Tile tile : kWgmmaFp8Tiles) visit_wgmma(Kernel::wgmma_fp8, tile);
   }
 
  private:
+  std::span<const Tile> wgmma_tiles(Kernel kernel) const {
+    if (kernel == Kernel::wgmma)
+      return p_.grouped ? std::span<const Tile>(kWgmmaGroupedTiles) : kWgmmaTiles;
+    return p_.grouped ? std::span<const Tile>(kWgmmaDirectGroupedTiles) : kWgmmaDirectTiles;
+  }
+
+  // The order of a sum follows from the kernel and from how k is split, but not from the tile. So
+  // these plans choose the first two by the weight alone.
+  void visit_invariant(bool has_tma) const {
+    if (!has_tma || p_.k > kLongestChain) {
+      for (Tile tile : kMmaTiles) visit_mma(tile, 4);
+      return;
+    }
+    const int split = invariant_split();
+    for (Tile tile : wgmma_tiles(Kernel::wgmma))
+      if (p_.grouped || wgmma_teams(tile) == 1) visit_wgmma(Kernel::wgmma, tile, split);
+  }
+
+  // What fills the card when tokens are few.
+  int invariant_split() const {
+    int split = 4;
+    while (split > 1 && (split * ceil_div(p_.n, 192) > multiprocessors_for_clusters(split, card_) ||
+                         split * 1024 > p_.k))
+      split /= 2;
+    return split;
+  }
+
   // Up to 16 tokens always share one tile, so that the weight is read once. More take a tile of
   // at least a quarter of them, or of `most`. Only the smallest, of `fewest`, may be half empty.
   bool suits(Tile tile, int64_t tokens, int fewest, int most) const {
     const int64_t wanted = p_.m <= 16 ? tokens : std::min<int64_t>(tokens / 4, most);
-    return thorough_ ||
+    return thorough_ || p_.grouped ||
            (tile.tokens >= wanted && (tile.tokens == fewest || tile.tokens < 2 * tokens));
   }
 
@@ -72,31 +97,34 @@ class Planner {
     const bool is_long = tokens * pairs * k_split > 400 * card_.sm_count;
     int warps = 12 % k_split == 0 ? 12 : 16;
     if (parts > 1 || (!is_long && 8 % k_split == 0)) warps = 8;
-    int per_sm = warps * parts == 8 ? 4 : 2;
-    if (g_knob[4]) warps = g_knob[4], per_sm = g_knob[5];
+    const int per_sm = warps * parts == 8 ? 4 : 2;
     const int64_t blocks =
         std::max(per_sm * card_.sm_count / tokens, ceil_div(pairs * k_split, 4096));
     const int groups = std::clamp<int64_t>(warps / k_split, 1, pairs);
-    visit_(
-        Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * tokens});
+    visit_(Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * tokens});
   }
 
   void visit_skinny() const {
     if (source_of(p_) != Source::bfloat16 || p_.w.scales.layout != ScaleLayout::row) return;
     if (!p_.grouped && p_.m > kSkinnyTile.tokens) return;
-    const int64_t tiles = slices_of_x(p_) * most_token_tiles(p_, kSkinnyTile.tokens) * ceil_div(p_.n, kSkinnyTile.rows);
+    const int64_t tiles = slices_of_x(p_) * most_token_tiles(p_, kSkinnyTile.tokens) *
+                          ceil_div(p_.n, kSkinnyTile.rows);
     const int64_t warps = ceil_div(p_.k, kSkinnyWarpK), spans = ceil_div(warps, kSkinnyWarps);
     if (tiles * spans >= kLargest / kSkinnyWarps) return;
-    visit_(Plan{Kernel::skinny, kSkinnyTile, int(ceil_div(warps, spans)), std::min<int64_t>(tiles, card_.sm_count)});
+    visit_(Plan{Kernel::skinny, kSkinnyTile, int(ceil_div(warps, spans)),
+                std::min<int64_t>(tiles, card_.sm_count)});
   }
 
-  void visit_mma(Tile tile) const {
+  // Here and below, a `fixed_split` of zero means any.
+  void visit_mma(Tile tile, int fixed_split = 0) const {
     if (!suits(tile, p_.m, 8, 16)) return;
-    const int64_t blocks = slices_of_x(p_) * ceil_div(p_.n, tile.rows) * most_token_tiles(p_, tile.tokens);
+    const int64_t blocks =
+        slices_of_x(p_) * ceil_div(p_.n, tile.rows) * most_token_tiles(p_, tile.tokens);
     const auto visit_splits = [&](Source source, bool x_pass) {
-      for (int warps = tile.rows / 16; warps <= mma_max_warps(tile, source); warps *= 2) {
+      for (int warps = std::max(tile.rows / 16, fixed_split); warps <= mma_max_warps(tile, source);
+           warps *= 2) {
         visit_(Plan{Kernel::mma, tile, warps, blocks, x_pass});
-        if (warps * kMmaWarpK >= p_.k) break;
+        if (fixed_split || warps * kMmaWarpK >= p_.k) break;
       }
     };
     const bool takes_pass =
@@ -105,7 +133,8 @@ class Planner {
     if (takes_pass) visit_splits(Source::bfloat16, true);
   }
 
-  void visit_wgmma(Kernel kernel, Tile tile) const {
+  void visit_wgmma(Kernel kernel, Tile tile, int fixed_split = 0) const {
+    if (p_.grouped) return visit_grouped_wgmma(kernel, tile);
     const int64_t tokens = wgmma_token_rows(p_);
     if (!suits(tile, tokens, 16, 96) || tile.tokens % (8 * wgmma_parts(p_)) != 0) return;
     const int64_t columns = p_.slices * ceil_div(tokens, tile.tokens);
@@ -117,12 +146,14 @@ class Planner {
       if (kernel != Kernel::wgmma_fp8 && p_.k > kLongestChain * split * teams) return;
       visit_(Plan{kernel, tile, split, blocks, kernel != Kernel::wgmma_direct, share_x});
     };
+    if (fixed_split > 1) return visit(fixed_split, tiles * fixed_split, false);
     // Teams add up in the ring, which then cannot be filled for a next tile.
     visit(1, teams > 1 ? tiles : std::min<int64_t>(tiles, card_.sm_count), false);
     if (teams == 1 && tile.tokens >= 96 && card_.sm_count > 1) {
       const int64_t pairs = columns * ceil_div(p_.n, 2 * tile.rows);
       visit(1, 2 * std::min<int64_t>(pairs, card_.sm_count / 2), true);
     }
+    if (fixed_split) return;
     for (int split = 2; split <= wgmma_max_split(tile) && split * kWgmmaStageK <= p_.k; ++split) {
       if (tiles * split <= multiprocessors_for_clusters(split, card_))
         visit(split, tiles * split, false);
@@ -134,7 +165,8 @@ class Planner {
     const int parts = wgmma_parts(p_);
     const int64_t tiles = ceil_div(p_.n, tile.rows) * most_token_tiles(p_, tile.tokens / parts);
     if (p_.k > kLongestChain || 2 * tiles >= kLargest) return;
-    visit_(Plan{kernel, tile, 1, std::min<int64_t>(tiles, card_.sm_count), kernel == Kernel::wgmma});
+    visit_(
+        Plan{kernel, tile, 1, std::min<int64_t>(tiles, card_.sm_count), kernel == Kernel::wgmma});
   }
 
   const Product& p_;

@@ -17,7 +17,7 @@ struct Card {
 struct Plan {
   Kernel kernel;
   Tile tile;
-  int k_split;  // among a block's warps in gemv and mma, among a cluster's blocks in wgmma
+  int k_split;  // among a cluster's blocks in the wgmma kernels, and a block's warps in the others
   int64_t blocks;
   bool x_pass = false;   // x is converted by a pass of its own, not inside the product's launch
   bool share_x = false;  // pairs of blocks copy each token once for both

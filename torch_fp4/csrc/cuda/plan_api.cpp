@@ -28,11 +28,12 @@ extern "C" {
 // The plan for contiguous operands. The enumerations come as their numbers.
 const char* torch_fp4_describe_plan(int64_t capability, int64_t sm_count, int64_t format,
                                     int64_t slices, int64_t m, int64_t n, int64_t k,
-                                    int64_t x_dtype, int64_t quantize_x, int64_t scale_layout) {
+                                    int64_t x_dtype, int64_t quantize_x, int64_t scale_layout,
+                                    int64_t grouped, int64_t batch_invariant) {
   Product p;
   p.format = Format(format);
   p.slices = slices, p.m = m, p.n = n, p.k = k;
-  p.quantize_x = quantize_x;
+  p.quantize_x = quantize_x, p.grouped = grouped, p.batch_invariant = batch_invariant;
   p.x = contiguous(Dtype(x_dtype), p.format, m, k, ScaleLayout::row);
   p.w = contiguous(Dtype::e2m1, p.format, n, k, ScaleLayout(scale_layout));
   return keep(describe(choose_plan(p, {int(capability), int(sm_count)})));

@@ -10,7 +10,8 @@
 namespace fp4::cuda {
 namespace {
 
-constexpr const char* kKernelNames[] = {"gemv", "skinny", "mma", "wgmma", "wgmma_direct", "wgmma_fp8"};
+constexpr const char* kKernelNames[] = {"gemv",  "skinny",       "mma",
+                                        "wgmma", "wgmma_direct", "wgmma_fp8"};
 
 std::string name_of(Kernel kernel, Tile tile) {
   return std::string(kKernelNames[int(kernel)]) + " rows=" + std::to_string(tile.rows) +

@@ -7,7 +7,6 @@
 
 #include "core/problem.h"
 
-inline int g_knob[8];
 namespace fp4::cuda {
 
 enum class Kernel : uint8_t { gemv, skinny, mma, wgmma, wgmma_direct, wgmma_fp8 };
@@ -52,7 +51,10 @@ constexpr int bfloat16_parts(const Product& p) {
 
 constexpr int log2_of(unsigned power_of_two) { return std::bit_width(power_of_two) - 1; }
 
-constexpr int64_t result_columns(const Product& p) { return p.gate.rows == GateRows::none ? p.n : p.n / 2; }
+constexpr int64_t result_columns(const Product& p) {
+  return p.gate.rows == GateRows::none ? p.n : p.n / 2;
+}
+
 constexpr int64_t slices_of_x(const Product& p) { return p.grouped ? 1 : p.slices; }
 
 // For one slice of x, whatever the offsets are. Each of them may cut a tile in two.
@@ -82,7 +84,10 @@ constexpr Tile kSkinnyTile = {16, 16};
 constexpr int kSkinnyWarps = 16;
 constexpr int kSkinnyWarpK = 256;
 constexpr int kSkinnySlotTokens = 4;
-constexpr int kSkinnyCarriedTiles = 8;
+constexpr int kSkinnyCarriedTiles = 8;  // whose sums can wait for the next span of k
+
+// Where k is short, teams of consumers take the tiles in turn.
+constexpr int skinny_teams(int k_split) { return std::min(kSkinnyWarps / k_split, 5); }
 
 constexpr int kWgmmaStageK = 128;
 // clang-format off
@@ -97,9 +102,9 @@ inline constexpr Tile kWgmmaDirectTiles[] = {
                                                {192, 128}, {192, 160}};
 // clang-format on
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
-// Grouped products have tiles of their own, which shrink by quarters to fit what a group has left.
-inline constexpr Tile kWgmmaGroupedTiles[] = {{192, 64}, {256, 64}, {192, 128}};
-inline constexpr Tile kWgmmaDirectGroupedTiles[] = {{192, 128}, {128, 256}};
+// Grouped products have tiles of their own, which shrink to fit what a group has left.
+inline constexpr Tile kWgmmaGroupedTiles[] = {{192, 64}, {192, 128}};
+inline constexpr Tile kWgmmaDirectGroupedTiles[] = {{128, 256}};
 
 // The partial sums must fit in the ring.
 constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }

@@ -61,15 +61,17 @@ struct RowTerms {
 
 // Stores a lane's share of the tensor cores' results. Kernels give a lane two neighbouring weight
 // rows as its rows g and g + 8, so that a quarter warp writes whole sectors of the output.
+template <bool kScalesTokens>  // whether x may have global scales
 class FragmentStore {
  public:
-  FP4_DEVICE FragmentStore(const Product& p, const Group& group, int64_t first_row, float correction)
+  FP4_DEVICE FragmentStore(const Product& p, const Group& group, int64_t first_row,
+                           float correction)
       : p_(p),
         group_(group),
         row_(first_row),
         correction_(correction),
         terms_{{p, group.slice, first_row}, {p, group.slice, first_row + 1}},
-        first_token_scale_(p.x.global_scale.at(group.slice, 0)) {}
+        first_token_scale_(kScalesTokens ? p.x.global_scale.at(group.slice, 0) : 1) {}
 
   // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after, for i below
   // `count`. The sums are used up. The whole warp must call it.
@@ -77,7 +79,7 @@ class FragmentStore {
   FP4_DEVICE void operator()(int64_t first_token, float (&sums)[kCount][4],
                              int count = kCount) const {
     const GlobalScale& x = p_.x.global_scale;
-    if (x.row_stride == 0 || !x.data) {
+    if (!kScalesTokens || x.row_stride == 0 || !x.data) {
       finish(sums, [&](int) { return first_token_scale_; });
     } else {
       // The warp loads the tokens' scales together, and hands them round.
@@ -96,7 +98,8 @@ class FragmentStore {
     const Places places = {out.index(group_.slice, first_token, p_.gate ? row_ / 2 : row_),
                            int(max(group_.begin - first_token, int64_t(0))),
                            int(min(group_.end - first_token, int64_t(8 * count)))};
-    const int64_t offsets = p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2;
+    const int64_t offsets =
+        p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2;
     if (p_.gate || out.column_stride != 1 || out.dtype == Dtype::float32 || offsets % 2 != 0) {
       write_singly(places, sums);
     } else if (out.dtype == Dtype::bfloat16) {
@@ -117,7 +120,8 @@ class FragmentStore {
   template <int kCount, class Body>
   static FP4_DEVICE void for_each_token(float (&sums)[kCount][4], Body body) {
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) body(i / 2 * 8 + i % 2, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
+    for (int i = 0; i < 2 * kCount; ++i)
+      body(i / 2 * 8 + i % 2, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
   }
 
   // Calls `body` with whether a token is to be written, where, and its two results.
@@ -125,7 +129,8 @@ class FragmentStore {
   FP4_DEVICE void for_each_place(const Places& places, float (&sums)[kCount][4], Body body) const {
     Out* at = static_cast<Out*>(p_.out.data) + places.index;
     for_each_token(sums, [&](int token, float first, float second) {
-      body(token < places.end && (token > 1 || token >= places.begin), at + token % 2 * p_.out.row_stride, first, second);
+      body(token < places.end && (token > 1 || token >= places.begin),
+           at + token % 2 * p_.out.row_stride, first, second);
       if (token % 2) at += 8 * p_.out.row_stride;
     });
   }
@@ -141,9 +146,10 @@ class FragmentStore {
 
   template <Dtype kDtype, int kCount>
   FP4_DEVICE void write_pairs(const Places& places, float (&sums)[kCount][4]) const {
-    for_each_place<uint16_t>(places, sums, [](bool present, uint16_t* at, float first, float second) {
-      store_if<4>(present, at, round_two<kDtype>(first, second));
-    });
+    for_each_place<uint16_t>(places, sums,
+                             [](bool present, uint16_t* at, float first, float second) {
+                               store_if<4>(present, at, round_two<kDtype>(first, second));
+                             });
   }
 
   // A loop over runs of fragments. Unrolled, this would be most of a kernel's code.
@@ -154,7 +160,9 @@ class FragmentStore {
     for (int first = 0; first < kCount && places.end > 0; first += kRun) {
       float run[kRun][4];
       pick<0, kCount>(sums, first, run);
-      if (p_.gate) for_each_token(run, [&](int, float& gate, float up) { gate = apply_gate(p_.gate, gate, up); });
+      if (p_.gate)
+        for_each_token(run,
+                       [&](int, float& gate, float up) { gate = apply_gate(p_.gate, gate, up); });
       if (p_.out.dtype == Dtype::bfloat16) {
         write_run<__nv_bfloat16>(places, run);
       } else if (p_.out.dtype == Dtype::float16) {
@@ -187,7 +195,8 @@ class FragmentStore {
     const bool has_second = !p_.gate && row_ + 1 < p_.n;
     for_each_place<Out>(places, run, [&](bool present, Out* at, float first, float second) {
       store_if<sizeof(Out)>(present, at, bit_cast<Bits>(Out(first)));
-      store_if<sizeof(Out)>(present && has_second, at + p_.out.column_stride, bit_cast<Bits>(Out(second)));
+      store_if<sizeof(Out)>(present && has_second, at + p_.out.column_stride,
+                            bit_cast<Bits>(Out(second)));
     });
   }
 

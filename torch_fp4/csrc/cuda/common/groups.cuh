@@ -18,13 +18,15 @@ FP4_DEVICE Group whole_slice(const Product& p, int64_t slice) { return {slice, 0
 class SliceFinder {
  public:
   // Starts the first load.
-  FP4_DEVICE explicit SliceFinder(const Product& p, bool wanted = true) : p_(p), first_offset_(wanted ? offset(0) : 0) {}
+  FP4_DEVICE explicit SliceFinder(const Product& p, bool wanted = true)
+      : p_(p), first_offset_(wanted ? offset(0) : 0) {}
 
   // Clamping cannot change which offset is the first to lie beyond a token. If none does, the
   // result is negative.
   FP4_DEVICE int slice_of(int token) const {
     for (int first = 0, own = first_offset_; first < p_.slices; own = offset(first += kWarpSize)) {
-      if (const uint32_t beyond = __ballot_sync(kAllLanes, own > token)) return first + __ffs(beyond) - 1;
+      if (const uint32_t beyond = __ballot_sync(kAllLanes, own > token))
+        return first + __ffs(beyond) - 1;
     }
     return -1;
   }
@@ -48,9 +50,10 @@ class TokenTiles {
   // Returns false past the last tile. The whole warp calls it, with an index that never falls.
   FP4_DEVICE bool find(uint32_t index, Group& group, int& first_token) {
     for (; first_slice_ < p_.slices; first_slice_ += kWarpSize) {
-      const int slice = first_slice_ + lane(), offset = slice < p_.slices ? load<int>(p_.offsets + slice) : 0;
-      const int end = scan(min(max(offset, rows_before_), int(p_.m)),
-                           [](int a, int b) { return max(a, b); });
+      const int slice = first_slice_ + lane(),
+                offset = slice < p_.slices ? load<int>(p_.offsets + slice) : 0;
+      const int end =
+          scan(min(max(offset, rows_before_), int(p_.m)), [](int a, int b) { return max(a, b); });
       const int previous = __shfl_up_sync(kAllLanes, end, 1);
       const int begin = lane() == 0 ? rows_before_ : previous, start = begin & -alignment_;
       const int own = begin < end ? ((end - start - 1) >> tokens_log2_) + 1 : 0;
@@ -77,8 +80,9 @@ class TokenTiles {
     return tiles_before_;
   }
 
-  // Once past the last tile: one thread's share of zeroing the rows that no group has.
-  FP4_DEVICE void zero_rest(int64_t thread, int64_t threads) const {
+  // Passes all tiles, and does one thread's share of zeroing the rows that no group has.
+  FP4_DEVICE void zero_rest(int64_t thread, int64_t threads) {
+    count();
     const int64_t row_length = result_columns(p_) * (bits_per_element(p_.out.dtype) / 16);
 #pragma unroll 1
     for (int64_t i = rows_before_ * row_length + thread; i < p_.m * row_length; i += threads)

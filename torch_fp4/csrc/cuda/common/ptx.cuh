@@ -15,11 +15,14 @@ constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 FP4_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 
 // For blocks that are one warp wide.
-FP4_DEVICE int thread_in_block() { return (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x; }
+FP4_DEVICE int thread_in_block() {
+  return (threadIdx.z * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
+}
 FP4_DEVICE int threads_in_block() { return blockDim.z * blockDim.y * kWarpSize; }
 
 // Launches overlap from sm_90 on: a kernel may start while the one before it still runs. Until
-// this returns it may only prefetch, or load a hint for that: that kernel may be writing its inputs.
+// this returns it may only prefetch, or load a hint for that: that kernel may be writing its
+// inputs.
 FP4_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

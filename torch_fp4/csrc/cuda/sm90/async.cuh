@@ -15,6 +15,16 @@ FP4_DEVICE bool is_elected() {
   return elected;
 }
 
+// A warpgroup changes how many registers each of its threads has.
+template <int kCount>
+FP4_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+FP4_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // All addresses of type uint32_t are in shared memory.
 
 FP4_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
@@ -32,6 +42,11 @@ FP4_DEVICE void arrive_if(bool condition, uint32_t barrier) {
       "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier),
       "r"(int(condition))
       : "memory");
+}
+
+FP4_DEVICE void arrive(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals)
+               : "memory");
 }
 
 FP4_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
@@ -76,16 +91,23 @@ FP4_DEVICE void add_shared(float (&sums)[4], uint32_t address) {
 }
 
 // Orders the stores to shared memory that this thread knows of before its next copies.
-FP4_DEVICE void fence_before_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+FP4_DEVICE void fence_before_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A multiple of 16 bytes, counted on the barrier.
 FP4_DEVICE void copy_bytes(uint32_t to, uint32_t barrier, const void* from, int bytes) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 // Writes 16 bytes: so many from memory, and then zeros.
 FP4_DEVICE void copy_chunk(uint32_t to, uintptr_t from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
 }
 
 FP4_DEVICE void arrive_after_chunks(uint32_t barrier) {
@@ -116,6 +138,10 @@ FP4_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+// Of weights, for each multiprocessor: enough to keep memory busy. More would be served unevenly,
+// and starve the blocks that are late.
+constexpr int kBytesInFlight = 44 * 1024;
+
 // A tensor map over [slices][rows][bytes]. Boxes read zeros beyond its edges.
 struct BoxSource {
   static constexpr uint32_t kElement = 8;  // bytes; a box is at most 256 elements wide
@@ -135,7 +161,8 @@ struct BoxSource {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
         "[%0], [%1, {%2, 0, %3, %4}], [%5];" ::"r"(to),
-        "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier)
+        "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)),
+        "r"(barrier)
         : "memory");
   }
 
@@ -144,7 +171,8 @@ struct BoxSource {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, 0, %3, %4}], [%5], %6;" ::"r"(to),
-        "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)), "r"(barrier), "h"(uint16_t(3))
+        "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)),
+        "r"(barrier), "h"(uint16_t(3))
         : "memory");
   }
 };
@@ -159,8 +187,8 @@ inline Extent weight_extent(const Product& p) {
 }
 
 // If `swizzled`, a box is 64 or 128 bytes wide, and swizzled over that width.
-inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_rows,
-                                 int box_bytes, bool swizzled = true) {
+inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_rows, int box_bytes,
+                                 bool swizzled = true) {
   // Found through the runtime, so that the library loads on machines with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -175,17 +203,22 @@ inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_
   const int64_t row_stride = extent.rows > 1 ? operand.row_stride : round_up(extent.bytes, 16);
   const cuuint32_t halves = extent.halves;
   const cuuint64_t rows = extent.rows / halves;
-  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes / BoxSource::kElement), halves, rows, cuuint64_t(slices)};
+  const cuuint64_t sizes[] = {cuuint64_t(extent.bytes / BoxSource::kElement), halves, rows,
+                              cuuint64_t(slices)};
   const cuuint64_t strides[] = {(halves > 1 ? rows : 1) * row_stride, cuuint64_t(row_stride),
                                 cuuint64_t(slices > 1 ? operand.slice_stride : row_stride)};
-  const cuuint32_t box[] = {box_bytes / BoxSource::kElement, halves, box_rows / halves, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {box_bytes / BoxSource::kElement, halves, box_rows / halves, 1},
+                   steps[] = {1, 1, 1, 1};
   BoxSource source;
   source.last_slice = int(slices - 1), source.row_shift = halves - 1;
-  const CUresult status =
-      encode(&source.map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, const_cast<uint8_t*>(operand.data),
-             sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             !swizzled ? CU_TENSOR_MAP_SWIZZLE_NONE : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             swizzled ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &source.map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, const_cast<uint8_t*>(operand.data), sizes,
+      strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      !swizzled          ? CU_TENSOR_MAP_SWIZZLE_NONE
+      : box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : CU_TENSOR_MAP_SWIZZLE_64B,
+      box_bytes <= 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("torch_fp4: CUDA refused a tensor map: error " +
                              std::to_string(status));

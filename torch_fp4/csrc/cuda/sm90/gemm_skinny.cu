@@ -1,10 +1,10 @@
 // Up to 16 bfloat16 tokens at a time. Memory bandwidth is the limit, and memory is fastest when
 // whole rows are read in order.
 //
-// So a slot of the ring holds 16 rows, up to 4096 of k long. Each consumer warp keeps its 256 of k
-// of all tokens in registers, multiplies its part of a slot with them, and leaves its sums in the
-// place of those codes. A finisher warp adds them up, and hands the slot back to the producer.
-// Longer rows take several spans, between which the finishers carry the sums.
+// So a slot of the ring holds 16 rows over a span of up to 4096 of k, and their scales. Each
+// consumer warp keeps its 256 of k of all tokens in registers, multiplies its part of a slot with
+// them, and leaves its sums in the place of those codes. A finisher warp adds them up and frees the
+// slot. The tokens come through the ring too, four to a slot, ahead of the rows that they meet.
 #include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
@@ -18,7 +18,8 @@ namespace {
 constexpr int kRows = kSkinnyTile.rows;
 constexpr int kFinishers = 3;
 constexpr int kThreads = (kSkinnyWarps + 1 + kFinishers) * kWarpSize;
-constexpr int kWarpBytes = kSkinnyWarpK / 2;      // of a row
+constexpr int kWarpBytes = kSkinnyWarpK / 2;    // of a row
+constexpr int kPieceStride = 4 * kPiece;        // between the two of a lane
 constexpr int kFragmentBytes = 16 * kWarpSize;  // 16 rows by 8 tokens
 
 // Shared memory has the barriers, the carried sums and then the ring.
@@ -30,9 +31,9 @@ constexpr int kRingBytes = 227 * 1024 - kRingOffset;
 struct Parameters {
   BoxSource w;
   Runs runs;
-  Divisor k_warps, slots;
+  Divisor k_warps, teams, slots;
   int code_pitch, scale_pitch, token_pitch, slot_bytes;
-  int knob[4];
+  int tiles_in_flight;
   Product p;
 };
 
@@ -50,7 +51,8 @@ struct Slot {
 
   // A warp's sums take the place of its codes in eight rows.
   FP4_DEVICE uint32_t sums(const Parameters& in, int k_warp, int token_tile) const {
-    return data + (4 * token_tile + lane() / 8) * in.code_pitch + k_warp * kWarpBytes + lane() % 8 * 16;
+    return data + (4 * token_tile + lane() / 8) * in.code_pitch + k_warp * kWarpBytes +
+           lane() % 8 * 16;
   }
 };
 
@@ -61,105 +63,152 @@ FP4_DEVICE uintptr_t scale_address(const Product& p, const Run& run, int row) {
          p.stored_row(row) * p.w.scales.row_stride + uint32_t(run.first_k) / block_size(kFormat);
 }
 
+// For the producer's lanes, two to each row of a tile.
+template <Format kFormat>
+FP4_DEVICE uintptr_t lane_scales(const Product& p, const Run& run, int first_row) {
+  return scale_address<kFormat>(p, run, min(first_row + lane() / 2, int(p.n) - 1));
+}
+
+template <Format kFormat>
+FP4_DEVICE void prefetch_tile(const Parameters& in, const Run& run, int first_row, int k) {
+  if (is_elected()) in.w.prefetch(run.group.slice, first_row, run.first_k / 2);
+  const uintptr_t scales = lane_scales<kFormat>(in.p, run, first_row);
+#pragma unroll 1
+  for (int byte = lane() % 2 * 32; byte < k / block_size(kFormat); byte += 64)
+    prefetch_to_l2(reinterpret_cast<const void*>(scales + byte));
+}
+
+// What lies past the end of k becomes zeros.
+template <Format kFormat>
+FP4_DEVICE void copy_scales(const Parameters& in, const Slot& slot, uintptr_t row, int k) {
+  const int end = row % 16 + k / block_size(kFormat);
+  const uint32_t to = slot.data + kRows * in.code_pitch + lane() / 2 * in.scale_pitch;
+#pragma unroll 1
+  for (int byte = lane() % 2 * 16; byte < in.scale_pitch; byte += 32)
+    copy_chunk(to + byte, row / 16 * 16 + (byte < end ? byte : 0), min(max(end - byte, 0), 16));
+}
+
 template <Format kFormat>
 FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
   const Product& p = in.p;
   const int k = min(in.runs.span, int(p.k) - run.first_k);
   if (run.first_load == 0) {
-    const int row = run.first_row + lane() / 2;
-    for (int i = 0; i < min(run.tiles, in.knob[1] ? in.knob[1] - 1 : 1); ++i) {
-    if (is_elected()) in.w.prefetch(run.group.slice, run.first_row + 16 * i, run.first_k / 2);
-    for (int byte = lane() % 2 * 32; byte < k / block_size(kFormat); byte += 64)
-      prefetch_to_l2_if(row + 16 * i < p.n, reinterpret_cast<const uint8_t*>(scale_address<kFormat>(p, run, row + 16 * i) + byte));
-    }
+    // The tokens will queue behind these, which only a long run can afford twice.
+    prefetch_tile<kFormat>(in, run, run.first_row, k);
+    if (run.tiles > 4) prefetch_tile<kFormat>(in, run, run.first_row + kRows, k);
     wait_for_previous_kernel();
   }
   uint32_t load = run.first_load;
   const auto claim = [&](int bytes) {
     const Slot slot(in, shared, load++);
     wait_for_phase(slot.empty, slot.parity ^ 1);
-    if (is_elected()) fence_before_copies(), arrive_expecting(slot.full, bytes);
+    if (is_elected()) arrive_expecting(slot.full, bytes);
     return slot;
   };
 
+  const uint8_t* token = p.x.row(run.group.slice, run.first_token) + 2 * run.first_k;
 #pragma unroll 1
-  for (int i = 0; i < run.token_loads; ++i) {
-    const int first = in.runs.teams.quotient(i) * kSkinnySlotTokens, count = min(run.tokens - first, kSkinnySlotTokens);
-    const Slot slot = claim(count * 2 * k);
-    const uint8_t* from = p.x.row(run.group.slice, run.first_token + first) + 2 * run.first_k;
-#pragma unroll 1
-    for (int token = 0; token < count; ++token, from += p.x.row_stride)
-      if (is_elected()) copy_bytes(slot.data + token * in.token_pitch, slot.full, from, 2 * k);
+  for (int left = run.tokens; left > 0; left -= kSkinnySlotTokens) {
+    const Slot slot = claim(min(left, kSkinnySlotTokens) * 2 * k);
+#pragma unroll
+    for (int i = 0; i < kSkinnySlotTokens; ++i, token += p.x.row_stride)
+      if (i < left && is_elected())
+        copy_bytes(slot.data + i * in.token_pitch, slot.full, token, 2 * k);
     arrive_after_chunks(slot.full);
   }
 
 #pragma unroll 1
   for (int i = 0, row = run.first_row; i < run.tiles; ++i, row += kRows) {
-    if (in.knob[2] && i >= in.knob[2]) {
-      const Slot earlier(in, shared, load - in.knob[2]);
+    const uintptr_t scales = lane_scales<kFormat>(p, run, row);
+    if (i >= in.tiles_in_flight) {
+      const Slot earlier(in, shared, load - in.tiles_in_flight);
       wait_for_phase(earlier.full, earlier.parity);
     }
     const Slot slot = claim(kRows * in.code_pitch);
     if (is_elected()) in.w.copy(slot.data, slot.full, run.group.slice, row, run.first_k / 2);
-    // Two lanes to a row. What lies past the end becomes zeros.
-    const uintptr_t scales = scale_address<kFormat>(p, run, min(row + lane() / 2, int(p.n) - 1));
-    const int end = scales % 16 + k / block_size(kFormat);
-    const uint32_t to = slot.data + kRows * in.code_pitch + lane() / 2 * in.scale_pitch;
-#pragma unroll 1
-    for (int byte = lane() % 2 * 16; byte < in.scale_pitch; byte += 32)
-      copy_chunk(to + byte, scales / 16 * 16 + (byte < end ? byte : 0), min(max(end - byte, 0), 16));
+    copy_scales<kFormat>(in, slot, scales, k);
     arrive_after_chunks(slot.full);
   }
 }
 
-template <Format kFormat, int kTokenTiles>
-FP4_DEVICE void consume(const Parameters& in, const Run& run, uint32_t shared, int team, int k_warp) {
-  const Product& p = in.p;
-  const int quad = lane() / 4, teams = in.runs.teams.value, k = k_warp * kSkinnyWarpK + lane() % 4 * kPiece;
-  const auto release = [](const Slot& slot) { __syncwarp(), arrive_if(lane() == 0, slot.used); };
-  // Teams take the loads in turn.
-  int tile = in.runs.teams.remainder(team + run.first_load * (teams - 1));
+// Every consumer warp reports a slot of tokens, and one team stands for all on a slot of rows.
+FP4_DEVICE void report_used(const Slot& slot, int arrivals) {
+  __syncwarp();
+  if (lane() == 0) arrive(slot.used, arrivals);
+}
 
-  Pair x[2][kTokenTiles][kPiece / 2];
+// A lane's two pieces of token `8 * j + quad`. `k` counts from the start of the span.
+template <int kTokenTiles>
+FP4_DEVICE void read_tokens(const Parameters& in, const Run& run, uint32_t shared, int k,
+                            Pair (&x)[2][kTokenTiles][kPiece / 2]) {
+  const auto await = [&](const Slot& slot) {
+    // A team that skipped the slot's last load must not mistake its phase.
+    if (in.teams.value > 1) wait_for_phase(slot.empty, slot.parity ^ 1);
+    wait_for_phase(slot.full, slot.parity);
+  };
+  const int quad = lane() / 4;
 #pragma unroll
   for (int j = 0; j < kTokenTiles; ++j) {
-    const Slot low(in, shared, run.first_load + tile + 2 * j * teams), high(in, shared, run.first_load + tile + (2 * j + 1) * teams);
+    const Slot low(in, shared, run.first_load + 2 * j);
+    const Slot high(in, shared, run.first_load + 2 * j + 1);
     const bool has_high = run.tokens > 8 * j + kSkinnySlotTokens;
-    wait_for_phase(low.full, low.parity);
-    if (has_high) wait_for_phase(high.full, high.parity);
-    const uint32_t token = (quad < kSkinnySlotTokens ? low : high).data + quad % kSkinnySlotTokens * in.token_pitch;
+    await(low);
+    if (has_high) await(high);
+    const uint32_t token =
+        (quad < kSkinnySlotTokens ? low : high).data + quad % kSkinnySlotTokens * in.token_pitch;
 #pragma unroll
-    for (int piece = 0, at = k; piece < 2; ++piece, at += kMmaWarpK)
-      to_word_order(load_staggered([&](int byte) { return 8 * j + quad < run.tokens && run.first_k + at < p.k ? load_shared(token + 2 * at + byte) : uint4{}; }), 0, x[piece][j]);
-    release(low);
-    if (has_high) release(high);
+    for (int piece = 0, at = k; piece < 2; ++piece, at += kPieceStride) {
+      const bool present = 8 * j + quad < run.tokens && run.first_k + at < in.p.k;
+      const auto load_chunk = [&](int byte) {
+        return present ? load_shared(token + 2 * at + byte) : uint4{};
+      };
+      to_word_order(load_staggered(load_chunk), 0, x[piece][j]);
+    }
+    report_used(low, 1);
+    if (has_high) report_used(high, 1);
   }
+}
 
-  const uint32_t own_codes = materialize(2 * quad * in.code_pitch + k / 2);
-  const uint32_t own_scales = materialize(kRows * in.code_pitch + 2 * quad * in.scale_pitch + k / block_size(kFormat));
-  // Only their last four bits matter.
-  const uint32_t next_row = p.stored_row(1) * p.w.scales.row_stride, next_tile = p.stored_row(kRows * teams) * p.w.scales.row_stride;
-  uint32_t skew = scale_address<kFormat>(p, run, run.first_row + tile * kRows + 2 * quad);
+template <Format kFormat, int kTokenTiles>
+FP4_DEVICE void consume(const Parameters& in, const Run& run, uint32_t shared, int team,
+                        int k_warp) {
+  constexpr int kBlock = block_size(kFormat);
+  const Product& p = in.p;
+  const int teams = in.teams.value, own_row = lane() / 4 * 2;
+  const int k = k_warp * kSkinnyWarpK + lane() % 4 * kPiece;
+  Pair x[2][kTokenTiles][kPiece / 2];
+  read_tokens(in, run, shared, k, x);
+
+  // A slot always goes to the same team.
+  int tile = in.teams.remainder(team + (run.first_load + run.token_loads) * (teams - 1));
+  const uint32_t own_codes = materialize(own_row * in.code_pitch + k / 2);
+  const uint32_t own_scales =
+      materialize(kRows * in.code_pitch + own_row * in.scale_pitch + k / kBlock);
+  // Of these three only the last four bits matter.
+  const uint32_t next_row = p.stored_row(1) * p.w.scales.row_stride;
+  const uint32_t next_tile = p.stored_row(kRows * teams) * p.w.scales.row_stride;
+  uint32_t skew = scale_address<kFormat>(p, run, run.first_row + tile * kRows + own_row);
 #pragma unroll 1
   for (; tile < run.tiles; tile += teams, skew += next_tile) {
     const Slot slot(in, shared, run.first_load + run.token_loads + tile);
     float sums[kTokenTiles][4] = {};
     wait_for_phase(slot.full, slot.parity);
 #pragma unroll
-    for (int piece = 0; piece < 2; ++piece) {
+    for (int piece = 0, at = 0; piece < 2; ++piece, at += kPieceStride) {
       PackedPiece w[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const uint4 v = load_shared(slot.data + own_codes + row * in.code_pitch + piece * kMmaWarpK / 2);
-        const uint32_t scales = slot.data + own_scales + row * in.scale_pitch + (skew + row * next_row) % 16;
-        w[row] = {{v.x, v.y, v.z, v.w}, load_shared_bytes<kScalesPerPiece<kFormat>>(scales + piece * kMmaWarpK / block_size(kFormat))};
+        const uint4 v = load_shared(slot.data + own_codes + row * in.code_pitch + at / 2);
+        const uint32_t scales = own_scales + row * in.scale_pitch + (skew + row * next_row) % 16;
+        w[row] = {{v.x, v.y, v.z, v.w},
+                  load_shared_bytes<kPiece / kBlock>(slot.data + scales + at / kBlock)};
       }
       multiply_piece<kFormat>(w, x[piece], sums);
     }
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < kTokenTiles; ++j) store_shared(slot.sums(in, k_warp, j), sums[j]);
-    release(slot);
+    report_used(slot, teams);
   }
 }
 
@@ -172,22 +221,26 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
   for (int i = -run.token_loads; i < run.tiles; ++i) {
     const Slot slot(in, shared, run.first_load + run.token_loads + i);
     if (slot.index % kFinishers != finisher) continue;
-    if (i < 0) {
+    if (i < 0) {  // tokens
       wait_for_phase(slot.used, slot.parity);
       arrive_if(lane() == 0, slot.empty);
       continue;
     }
-    const FragmentStore store(p, run.group, run.first_row + i * kRows + lane() / 4 * 2, kSumCorrection<kFormat>);
+    const FragmentStore<false> store(p, run.group, run.first_row + i * kRows + lane() / 4 * 2,
+                                     kSumCorrection<kFormat>);
     const uint32_t carried = shared + kCarriedOffset + 2 * i * kFragmentBytes + 16 * lane();
     float total[2][4] = {};
-    if (run.first_k > 0) add_shared(total[0], carried), add_shared(total[1], carried + kFragmentBytes);
+    if (run.first_k > 0)
+      add_shared(total[0], carried), add_shared(total[1], carried + kFragmentBytes);
     wait_for_phase(slot.used, slot.parity);
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       if (8 * j >= run.tokens) break;
 #pragma unroll 4
-      for (int k_warp = 0; k_warp < in.k_warps.value; ++k_warp) add_shared(total[j], slot.sums(in, k_warp, j));
+      for (int k_warp = 0; k_warp < in.k_warps.value; ++k_warp)
+        add_shared(total[j], slot.sums(in, k_warp, j));
     }
+    fence_before_copies();
     __syncwarp();
     arrive_if(lane() == 0, slot.empty);
     if (is_last_span) {
@@ -201,14 +254,17 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
 }
 
 template <Format kFormat, bool kGrouped>
-__global__ void __launch_bounds__(kThreads, 1) skinny_kernel(const __grid_constant__ Parameters in) {
+__global__ void __launch_bounds__(kThreads, 1)
+    skinny_kernel(const __grid_constant__ Parameters in) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   const uint32_t shared = __cvta_generic_to_shared(shared_bytes);
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
   if (warp == kMostSlots - 1) in.w.prefetch_map();
   if (warp < in.slots.value && is_elected()) {
     const Slot slot(in, shared, warp);
-    init_barrier(slot.full, 1 + kWarpSize), init_barrier(slot.used, in.k_warps.value), init_barrier(slot.empty, 1);
+    init_barrier(slot.full, 1 + kWarpSize);
+    init_barrier(slot.used, in.k_warps.value * in.teams.value);
+    init_barrier(slot.empty, 1);
     publish_barriers();
   }
   __syncthreads();
@@ -216,25 +272,26 @@ __global__ void __launch_bounds__(kThreads, 1) skinny_kernel(const __grid_consta
   const auto for_each_run = [&](auto body) { in.runs.for_each<kGrouped>(in.p, body); };
 
   if (warp < kSkinnyWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 104;");
+    take_registers<104>();
     uint32_t team = warp;
     const int k_warp = in.k_warps.peel(team);
-    if (team < in.runs.teams.value) for_each_run([&](const Run& run) {
-      if (run.tokens <= 8) return consume<kFormat, 1>(in, run, shared, team, k_warp);
-      consume<kFormat, 2>(in, run, shared, team, k_warp);
-    });
+    if (team < in.teams.value)
+      for_each_run([&](const Run& run) {
+        if (run.tokens <= 8) return consume<kFormat, 1>(in, run, shared, team, k_warp);
+        consume<kFormat, 2>(in, run, shared, team, k_warp);
+      });
     if (kGrouped) {
-      TokenTiles all(in.p, 0);
-      all.count();
-      all.zero_rest(blockIdx.x * kSkinnyWarps * kWarpSize + threadIdx.x, gridDim.x * kSkinnyWarps * kWarpSize);
+      constexpr int kConsumers = kSkinnyWarps * kWarpSize;
+      TokenTiles(in.p, 0).zero_rest(blockIdx.x * kConsumers + threadIdx.x, gridDim.x * kConsumers);
     }
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
+    give_up_registers<64>();
     if (warp == kSkinnyWarps) {
       for_each_run([&](const Run& run) { produce<kFormat>(in, run, shared); });
       let_next_kernel_start();
     } else {
-      for_each_run([&](const Run& run) { finish<kFormat>(in, run, shared, warp - kSkinnyWarps - 1); });
+      for_each_run(
+          [&](const Run& run) { finish<kFormat>(in, run, shared, warp - kSkinnyWarps - 1); });
     }
   }
 }
@@ -245,12 +302,21 @@ __global__ void __launch_bounds__(kThreads, 1) skinny_kernel(const __grid_consta
 void launch_skinny(const Product& p, const Plan& plan, const Queue& queue) {
   using namespace sm90;
   const Runs runs(p, plan);
-  const int code_pitch = runs.span / 2, scale_pitch = round_up(runs.span / block_size(p.format), 16) + 16;
-  const int slot_bytes = kRows * (code_pitch + scale_pitch), teams = runs.teams.value;
-  const int slots = std::min({kRingBytes / slot_bytes, kMostSlots, g_knob[0] ? g_knob[0] * teams : 99}) / teams * teams;
-  const Parameters in = {make_box_source(p.w, weight_extent(p), kRows, code_pitch, false), runs,
-                         Divisor(plan.k_split), Divisor(slots), code_pitch, scale_pitch, 2 * runs.span, slot_bytes,
-                         {g_knob[0], g_knob[1], g_knob[2], g_knob[3]}, p};
+  const int code_pitch = runs.span / 2;
+  const int scale_pitch = round_up(runs.span / block_size(p.format), 16) + 16;
+  const int slot_bytes = kRows * (code_pitch + scale_pitch), teams = skinny_teams(plan.k_split);
+  const int slots = std::min({kRingBytes / slot_bytes, kMostSlots}) / teams * teams;
+  const Parameters in = {make_box_source(p.w, weight_extent(p), kRows, code_pitch, false),
+                         runs,
+                         Divisor(plan.k_split),
+                         Divisor(teams),
+                         Divisor(slots),
+                         code_pitch,
+                         scale_pitch,
+                         2 * runs.span,
+                         slot_bytes,
+                         std::min(ceil_div(kBytesInFlight, kRows * code_pitch), slots),
+                         p};
   const Grid grid = {dim3(plan.blocks), kThreads, size_t(kRingOffset + slots * slot_bytes)};
   with_format(p.format, [&](auto format) {
     with_constant<false, true>(p.grouped, [&](auto grouped) {

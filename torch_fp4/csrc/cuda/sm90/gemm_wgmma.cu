@@ -20,14 +20,14 @@ class WordOrderDecoder {
   // A word fills two steps.
   template <int kBatch>
   FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) {
+    if (first_step == 0) codes_.load(codes);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (first_step == 0) codes_[row] = load_codes(codes, row, 0);
 #pragma unroll
       for (int j = 0; j < kBatch; j += 2) {
         const int word = (first_step + j) / 2;
         Pair pairs[4];
-        decode_word((&codes_[row].x)[word], scales_.of_word(row, word), pairs);
+        decode_word(codes_.word(row, word), scales_.of_word(row, word), pairs);
 #pragma unroll
         for (int i = 0; i < 4; ++i) a[j + i / 2][i % 2 * 2 + row] = pairs[i];
       }
@@ -36,7 +36,7 @@ class WordOrderDecoder {
 
  private:
   PieceScales<kFormat> scales_;
-  uint4 codes_[2];
+  OwnPieces codes_;
 };
 
 constexpr int kPassThreads = 64;
@@ -85,7 +85,8 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
 
 void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
   using namespace sm90;
-  launch_bfloat16<Kernel::wgmma, kWgmmaTiles, kWgmmaGroupedTiles, WordOrderDecoder>(p, reorder_x(p, scratch, queue), plan, queue);
+  launch_bfloat16<Kernel::wgmma, kWgmmaTiles, kWgmmaGroupedTiles, WordOrderDecoder>(
+      p, reorder_x(p, scratch, queue), plan, queue);
 }
 
 }  // namespace fp4::cuda

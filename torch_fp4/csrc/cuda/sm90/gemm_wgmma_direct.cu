@@ -40,7 +40,8 @@ class MemoryOrderDecoder {
 
 void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue) {
   using namespace sm90;
-  launch_bfloat16<Kernel::wgmma_direct, kWgmmaDirectTiles, kWgmmaDirectGroupedTiles, MemoryOrderDecoder>(p, {p.x, p.m, 2 * p.k}, plan, queue);
+  launch_bfloat16<Kernel::wgmma_direct, kWgmmaDirectTiles, kWgmmaDirectGroupedTiles,
+                  MemoryOrderDecoder>(p, {p.x, p.m, 2 * p.k}, plan, queue);
 }
 
 }  // namespace fp4::cuda

@@ -196,18 +196,18 @@ class TableDecoder {
   // A word fills one step.
   template <int kBatch>
   FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) {
+    if (first_step == 0) codes_.load(codes);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (first_step == 0) codes_[row] = load_codes(codes, row, 0);
 #pragma unroll
       for (int j = 0; j < kBatch; ++j)
-        tables_[row].decode((&codes_[row].x)[first_step + j], a[j][row], a[j][2 + row]);
+        tables_[row].decode(codes_.word(row, first_step + j), a[j][row], a[j][2 + row]);
     }
   }
 
  private:
   BlockTable tables_[2];
-  uint4 codes_[2];
+  OwnPieces codes_;
 };
 
 template <Tokens kType, class TileShape>

@@ -11,7 +11,8 @@ namespace fp4::cuda::sm90 {
 // Multiplies this team's stages from `first` to before `end`, whose first scales are requested.
 // `make_decoder(scale bytes)` gives an object whose call `(codes, step, a)` fills the fragments
 // of kBatch steps. With kOverwrite the sums start afresh.
-template <Tokens kType, int kBatch, bool kOverwrite, class S, class Scales, class MakeDecoder, int kFragments>
+template <Tokens kType, int kBatch, bool kOverwrite, class S, class Scales, class MakeDecoder,
+          int kFragments>
 FP4_DEVICE void multiply_stages(RingReader<S>& ring, Scales& scales, int first, int end,
                                 MakeDecoder make_decoder, float (&sums)[kFragments][4]) {
   constexpr int kSteps = 4 * S::kTokenBoxes;
@@ -57,8 +58,10 @@ class Bfloat16Math {
                                     RingReader<S>& ring, Scales& scales,
                                     float (&sums)[kFragments][4]) {
     // The assembler holds each loop's last batch in registers throughout the kernel.
-    constexpr bool kIsUsual = kFragments == S::kFragments ? !S::kGrouped || S::kTokens > 64 : kFragments == 2;
-    constexpr int kBatch = kIsUsual && S::kConsumerRegisters - 4 * kFragments >= (S::kGrouped ? 96 : 80) ? 4 : 2;
+    constexpr bool kIsUsual =
+        kFragments == S::kFragments ? !S::kGrouped || S::kTokens > 64 : kFragments == 2;
+    constexpr int kBatch =
+        kIsUsual && S::kConsumerRegisters - 4 * kFragments >= (S::kGrouped ? 96 : 80) ? 4 : 2;
     multiply_stages<Tokens::bfloat16, kBatch, false>(
         ring, scales, work.first_stage + S::team(), work.end_stage,
         [](const uint32_t (&bytes)[2]) { return Decoder<kFormat>(bytes); }, sums);

@@ -3,6 +3,7 @@
 // Producer threads fill a ring of stages by TMA, and consumer warpgroups empty it. Where tiles
 // are many, blocks are persistent and go in pairs that copy each token once for both. Where they
 // are too few to fill the card, teams of a block and blocks of a cluster split a tile along k.
+// A grouped product has persistent blocks that work alone.
 #pragma once
 
 #include "cuda/sm90/main_loop.cuh"
@@ -15,12 +16,11 @@ struct Parameters {
   BoxSource w, x;
   Schedule schedule;
   ScaleSteps scale_steps;
-  int knob[4];
+  int stages_in_flight;
   MathArguments math;
   Product p;
 };
 
-#define KNOB(i) in.knob[i]
 // Enough to keep memory busy until the first copies start. More would only delay them.
 constexpr int kEarlyPrefetchBytes = 16 * 1024;
 
@@ -33,7 +33,7 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, RingWriter<S
 #pragma unroll 1
   for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
     uint32_t barrier;
-    const uint32_t stage = ring.claim(strips, barrier, KNOB(3) && i - work.first_stage < (KNOB(3) + 1) * S::kTeams ? KNOB(3) : KNOB(2));
+    const uint32_t stage = ring.claim(strips, in.stages_in_flight, barrier);
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
 #pragma unroll 1
@@ -96,7 +96,8 @@ FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, co
   typename Math::Scales scales(in.p, in.scale_steps, work);
   wait_for_previous_kernel();
   scales.request(work.first_stage + S::team());
-  const FragmentStore store(in.p, work.group, work.first_row + S::own_row(), Math::kCorrection);
+  const FragmentStore<S::kScalesTokens> store(in.p, work.group, work.first_row + S::own_row(),
+                                              Math::kCorrection);
   float sums[kStrips * S::kStripTokens / 8][4] = {};
   Math::accumulate(in.p, in.math, work, ring, scales, sums);
 
@@ -114,7 +115,8 @@ template <class Math, class S = typename Math::S>
 FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, uint32_t shared) {
   const int sharers = S::kGrouped ? 1 : in.schedule.sharers;
   RingReader<S> ring(shared, sharers);
-  in.schedule.template for_each_tile<S>(in.p, [&](const Work& work) { multiply_tile<Math>(in, work, ring, shared); });
+  in.schedule.template for_each_tile<S>(
+      in.p, [&](const Work& work) { multiply_tile<Math>(in, work, ring, shared); });
   if (sharers > 1) meet_cluster();  // the other block may still release stages here
 }
 
@@ -131,10 +133,10 @@ __global__ void __launch_bounds__(S::kThreads, 1)
   if (in.schedule.sharers > 1) meet_cluster();
 
   if (producer >= 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kProducerRegisters));
+    give_up_registers<S::kProducerRegisters>();
     if (producer < S::kTeams) produce<S>(in, shared, producer);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kConsumerRegisters));
+    take_registers<S::kConsumerRegisters>();
     consume<Math>(in, shared);
   }
 }
@@ -146,17 +148,26 @@ struct TokenRows {
   int parts = 1;
 };
 
+// A multiple of the teams. A short product starts sooner if its first stages have memory to
+// themselves.
+template <class S>
+int stages_in_flight(const Product& p, const Plan& plan) {
+  if (S::kTeams == 1) return ceil_div(kBytesInFlight, S::kRows * kCodeBoxBytes);
+  const bool is_short = S::kTeams == 4 && p.k <= 4 * S::kTeams * kWgmmaStageK * plan.k_split;
+  return is_short ? S::kTeams : 2 * S::kTeams;
+}
+
 template <class Math, class S = typename Math::S>
 void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
                      const typename Math::Arguments& arguments, const Queue& queue) {
   const Schedule schedule(p, x.rows, x.parts, plan);
   const Parameters<typename Math::Arguments> parameters = {
       make_box_source(p.w, weight_extent(p), S::kRows, kCodeBoxBytes),
-      make_box_source(x.operand, {slices_of_x(p), x.rows, x.bytes}, S::kStripTokens / schedule.sharers,
-                      kTokenBoxBytes),
+      make_box_source(x.operand, {slices_of_x(p), x.rows, x.bytes},
+                      S::kStripTokens / schedule.sharers, kTokenBoxBytes),
       schedule,
       ScaleSteps(p),
-      {g_knob[0], g_knob[1], g_knob[2], g_knob[3]},
+      stages_in_flight<S>(p, plan),
       arguments,
       p};
   launch<pipeline_kernel<Math>>(
@@ -165,7 +176,8 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
 }
 
 // Both bfloat16 kernels.
-template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles, template <Format> class Decoder>
+template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles,
+          template <Format> class Decoder>
 void launch_bfloat16(const Product& p, const TokenRows& x, const Plan& plan, const Queue& queue) {
   const auto launch_tile = [&](auto grouped) {
     return [&](auto rows, auto tokens) {

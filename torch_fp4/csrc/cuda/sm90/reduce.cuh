@@ -30,7 +30,8 @@ FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared
 // dealt. The copies report to an mbarrier: a fence across the cluster would cost a microsecond.
 template <class S, int kCount>
 FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, uint32_t shared,
-                                     const Divisor& blocks, const FragmentStore& store,
+                                     const Divisor& blocks,
+                                     const FragmentStore<S::kScalesTokens>& store,
                                      int first_token) {
   constexpr int kHand = kCount >= 8 ? 2 : 1;  // fragments dealt at a time
   constexpr int kSlotBytes = S::kConsumers * kFragmentBytes;
@@ -77,8 +78,8 @@ FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, 
 // Only the first `count` fragments matter.
 template <class S>
 FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, uint32_t shared,
-                                 const Divisor& blocks, const FragmentStore& store,
-                                 int first_token) {
+                                 const Divisor& blocks,
+                                 const FragmentStore<S::kScalesTokens>& store, int first_token) {
   if (blocks.value > 1) {
     meet_cluster();
   } else if (S::kTeams > 1) {

@@ -18,7 +18,7 @@ struct Shape {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens;
   static constexpr int kFragments = kTokens / 8;
   static constexpr bool kGrouped = kIsGrouped;
-  // A tile's tokens are copied and multiplied in strips, as many as it has tokens for.
+  // A group's last tile copies and multiplies only one or two strips, if those hold its tokens.
   static constexpr int kStrips = kGrouped ? 4 : 1, kStripTokens = kTokens / kStrips;
   static constexpr int kMaxSplit = wgmma_max_split({kRows, kTokens});
   // A team has a warpgroup for every 64 rows. Teams take turns along k.
@@ -29,6 +29,7 @@ struct Shape {
   static constexpr int kThreads = kConsumers + kGroupThreads;
 
   static constexpr bool kTakesParts = kKernel == Kernel::wgmma;
+  static constexpr bool kScalesTokens = kKernel != Kernel::wgmma_direct && !kGrouped;
   // Otherwise lane t of a quad reads only piece t of its rows.
   static constexpr bool kReadsAllPieces = kKernel == Kernel::wgmma_direct;
   static constexpr int kTokenBoxes = kKernel == Kernel::wgmma_fp8 ? 1 : 2;
@@ -37,9 +38,7 @@ struct Shape {
   static constexpr int kStageBytes = kCodesOffset + kRows * kCodeBoxBytes;
   // The scales pass through L1, which gets what shared memory leaves: 60 KB, or 28 at a pinch.
   static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
-  // More requests than memory needs only arrive out of order, and starve the blocks that are late.
-  static constexpr int kDeepest = kRows == 64 ? 20 : kRows == 128 ? 14 : 9;
-  static constexpr int kStages = std::min(kRoom / kStageBytes, kDeepest) / kTeams * kTeams;
+  static constexpr int kStages = std::min(kRoom / kStageBytes, 12) / kTeams * kTeams;
   static constexpr int kRingBytes = kStages * kStageBytes;
   // The ring is followed by a full and an empty barrier for each stage, then those of the
   // reduction.
@@ -67,6 +66,18 @@ struct Shape {
 FP4_DEVICE uint4 load_codes(uint32_t codes, int row, int piece) {
   return load_shared((codes ^ 16 * piece) + row * kCodeBoxBytes);
 }
+
+// A lane's piece of both its rows, for decoders that take it word by word through a stage.
+class OwnPieces {
+ public:
+  FP4_DEVICE void load(uint32_t codes) {
+    rows_[0] = load_codes(codes, 0, 0), rows_[1] = load_codes(codes, 1, 0);
+  }
+  FP4_DEVICE uint32_t word(int row, int index) const { return (&rows_[row].x)[index]; }
+
+ private:
+  uint4 rows_[2];
+};
 
 // A stage is empty once `sharers` blocks, which copy tokens into each other's rings, have read it.
 // A warp sets up its barriers one by one, and slowly, so all warps help.
@@ -112,11 +123,13 @@ class RingWriter : RingCursor<S> {
  public:
   FP4_DEVICE RingWriter(uint32_t shared, int team) : RingCursor<S>(shared, team) {}
 
-  // Returns the stage to fill, and the barrier for its copies.
-  FP4_DEVICE uint32_t claim(int strips, uint32_t& barrier, int depth) {
-    if (depth && depth * S::kTeams < S::kStages) {
-      const int earlier = this->slot_ - depth * S::kTeams;
-      wait_for_phase(this->full(earlier < 0 ? earlier + S::kStages : earlier), this->parity_ ^ (earlier < 0));
+  // Returns the stage to fill, and the barrier for its copies. Before that, the stage `in_flight`
+  // slots back must have arrived.
+  FP4_DEVICE uint32_t claim(int strips, int in_flight, uint32_t& barrier) {
+    if (in_flight < S::kStages) {
+      const int earlier = this->slot_ - in_flight;
+      wait_for_phase(this->full(earlier < 0 ? earlier + S::kStages : earlier),
+                     this->parity_ ^ (earlier < 0));
     }
     wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
     const int missing = (S::kStrips - strips) * (S::kCodesOffset / S::kStrips);

@@ -12,7 +12,7 @@ namespace fp4::cuda::sm90 {
 struct Run {
   Group group;
   int first_token, first_row, tiles, tokens, first_k;
-  // The ring gets the tokens, once for each team, and then the tiles.
+  // The ring gets the tokens, and then the tiles.
   int first_load, token_loads;
 };
 
@@ -20,7 +20,6 @@ class Runs {
  public:
   Runs(const Product& p, const Plan& plan)
       : span(plan.k_split * kSkinnyWarpK),
-        teams(std::min(kSkinnyWarps / plan.k_split, 5)),
         longest_(span < p.k ? kSkinnyCarriedTiles : INT32_MAX),
         row_tiles_(ceil_div(p.n, kSkinnyTile.rows)),
         blocks_(plan.blocks) {}
@@ -42,7 +41,7 @@ class Runs {
                  int(min(min(end - next, row_tiles_.value - tile), longest_))};
       if constexpr (kGrouped) TokenTiles(p, kTokensLog2).find(column, run.group, run.first_token);
       run.tokens = min(int(run.group.end) - run.first_token, kSkinnyTile.tokens);
-      run.token_loads = ceil_div(run.tokens, kSkinnySlotTokens) * teams.value;
+      run.token_loads = ceil_div(run.tokens, kSkinnySlotTokens);
 #pragma unroll 1
       for (run.first_k = 0; run.first_k < int(p.k); run.first_k += span) {
         run.first_load = loads;
@@ -54,7 +53,6 @@ class Runs {
   }
 
   int span;
-  Divisor teams;  // of consumers, which take turns where k is short
 
  private:
   uint32_t longest_;

@@ -71,8 +71,10 @@ class Schedule {
       if (!token_tiles.find(column, group, first)) break;
       const int left = round_up(int(group.end) - first, 8) << parts_log2;
       body(Work{group, int(row * S::kRows), first << parts_log2,
-                warp_uniform(left > 2 * S::kStripTokens ? 4 : left > S::kStripTokens ? 2 : 1), 0,
-                int(stages_)});
+                warp_uniform(left > 2 * S::kStripTokens ? 4
+                             : left > S::kStripTokens   ? 2
+                                                        : 1),
+                0, int(stages_)});
     }
     if (threadIdx.x < S::kConsumers)
       token_tiles.zero_rest(blockIdx.x * S::kConsumers + threadIdx.x, gridDim.x * S::kConsumers);
