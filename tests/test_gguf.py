@@ -99,8 +99,8 @@ def array_of(type, count):
     return header(0, 1, struct.pack("<QcIIQ", 1, b"a", *fields))
 
 
-def tensor_at_zero(name, rows):
-    return struct.pack("<QcIQQIQ", 1, name, 2, 32, rows, gguf.GGMLQuantizationType.MXFP4, 0)
+def tensor_at_zero(name, rows, columns=32):
+    return struct.pack("<QcIQQIQ", 1, name, 2, columns, rows, gguf.GGMLQuantizationType.MXFP4, 0)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,7 @@ def tensor_at_zero(name, rows):
         (array_of("UINT8", 2**27), "has a header over the limit"),
         (array_of("STRING", 2**24), "has a header over the limit"),
         (array_of("FLOAT32", 2**60), "is cut off"),
+        (header(1, 0, tensor_at_zero(b"a", 2**62, columns=0)), "has an impossible shape"),
         (array_of("ARRAY", 1), "has an array of arrays"),
         (header(2, 0, tensor_at_zero(b"a", 10**7) + tensor_at_zero(b"b", 10**7)), "overlap"),
     ],

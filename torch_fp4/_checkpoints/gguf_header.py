@@ -1,5 +1,6 @@
 """The gguf package's reader, held to limits: by itself it believes every count in a file."""
 
+import math
 import os
 import struct
 from typing import Any
@@ -72,4 +73,8 @@ def read_tensors(path: str | os.PathLike[str]) -> dict[str, gguf.ReaderTensor]:
     # Each is copied, so tensors that share their bytes would multiply the file's size.
     if sum(tensor.data.nbytes for tensor in reader.tensors) > reader.data.size:
         raise ValueError(f"{path} has tensors that overlap, and add up to more than its size")
+    for tensor in reader.tensors:
+        # The file's size does not bound the other dimensions of an empty tensor.
+        if math.prod(filter(None, tensor.data.shape)) > reader.data.size:
+            raise ValueError(f"{tensor.name} in {path} has an impossible shape, {tensor.shape}")
     return {tensor.name: tensor for tensor in reader.tensors}
