@@ -44,7 +44,7 @@ def passes(wheel: Path, release: str) -> bool:
     ]
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True, symlinks=True)
-        python = [Path(folder, "bin", "python"), "-I"]
+        python = [str(Path(folder, "bin", "python")), "-I"]
         return not any(subprocess.call([*python, *step], env=environment) for step in steps)
 
 

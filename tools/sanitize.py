@@ -66,7 +66,7 @@ class Outcome:
 
     @property
     def fault(self) -> str | None:
-        summaries = re.findall(r"^=+ \w+ SUMMARY: (\d+.*)", self.log, re.MULTILINE)
+        summaries: list[str] = re.findall(r"^=+ \w+ SUMMARY: (\d+.*)", self.log, re.MULTILINE)
         if reported := [each for each in summaries if re.search("[1-9]", each)]:
             return reported[0]
         if self.status is None:
