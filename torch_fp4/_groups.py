@@ -7,6 +7,9 @@ from torch import Tensor
 
 from torch_fp4.ops import TAGS, library
 
+# A float32 copy of a whole gradient would break the limit on scratch memory.
+_WIDENED_ELEMENTS = 2**22
+
 
 def bounds(offsets: Tensor, rows: int) -> Tensor:
     """int64 `[E + 1]`: zero, then each offset clamped between the one before and `rows`."""
@@ -47,7 +50,11 @@ def _sum_groups(values: Tensor, offsets: Tensor) -> Tensor:
     if values.numel() == 0 or offsets.numel() == 0:
         return _allocate_sums(values, offsets).zero_()
     edges = bounds(offsets, len(values))
-    return torch.segment_reduce(values.float(), "sum", offsets=edges, unsafe=True, initial=0)
+    sums = [
+        torch.segment_reduce(columns.float(), "sum", offsets=edges, unsafe=True, initial=0)
+        for columns in values.split(max(1, _WIDENED_ELEMENTS // len(values)), dim=1)
+    ]
+    return torch.cat(sums, dim=1)
 
 
 library.define("_sum_groups(Tensor values, Tensor offsets) -> Tensor", tags=TAGS)
