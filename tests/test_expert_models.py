@@ -50,6 +50,22 @@ def test_quantise_save_and_load(make, format, device, tmp_path):
     assert_same_logits(loaded, expected)
 
 
+@pytest.mark.parametrize(("make", "format"), [(qwen3_moe, "nvfp4"), (gpt_oss, "mxfp4")])
+def test_a_state_with_float_experts_loads(make, format, caplog):
+    original = make()
+    state = quantize_model(copy.deepcopy(original), format, skip="experts").state_dict()
+    model = quantize_model(copy.deepcopy(original), format, rule=None)
+    model.load_state_dict(state)
+    assert_same_logits(model, rounded_copy(original, packed_names(model), format))
+    assert f"Quantised the float weights of {EXPERTS}" in caplog.text
+
+    down = f"{EXPERTS}.down_proj"
+    with pytest.raises(RuntimeError, match=f"Unexpected key.*{down}"):
+        model.load_state_dict(state | {down: state[down][1:]})
+    with pytest.raises(ValueError, match=f"{down} must be finite"):
+        model.load_state_dict(state | {down: state[down] / 0})
+
+
 def test_global_scales_are_shared_on_request():
     apart, shared = (
         quantize_model(qwen3_moe(), "nvfp4", share_global_scales=share).get_submodule(EXPERTS)

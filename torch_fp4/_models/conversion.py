@@ -14,6 +14,7 @@ from torch_fp4._models.fusion import row_range, sibling_groups
 from torch_fp4._models.selection import holds_float_experts, is_linear, select
 from torch_fp4._quantized import quantize
 from torch_fp4.nn._experts import Experts, check_finite_experts, quantize_experts
+from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._linear import Linear, check_finite, float_weight, replacement_for
 
 _Model = TypeVar("_Model", bound=Module)
@@ -64,7 +65,10 @@ def quantize_model(
             for linear in layers:
                 linear.quantize_x = quantize_x
         else:
-            layers = [quantize_experts(floats[0], format, rule, share_global_scales)]
+            experts = quantize_experts(
+                FloatExperts.of(floats[0]), format, rule, share_global_scales
+            )
+            layers = [experts.train(floats[0].training)]
         for name, layer in zip(names, layers, strict=True):
             for alias in selection.chosen[name]:
                 model.set_submodule(alias, layer)
@@ -86,7 +90,7 @@ def _check_finite(name: str, module: Module) -> None:
     if is_linear(module):
         check_finite(f"{name}.weight", float_weight(module))
     else:
-        check_finite_experts(name, module)
+        check_finite_experts(name, FloatExperts.of(module))
 
 
 def _with_bar(groups: Iterable[list[str]]) -> Iterator[list[str]]:

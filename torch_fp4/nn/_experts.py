@@ -1,6 +1,7 @@
 """`Experts`: the gated MLPs of a mixture of experts, with frozen 4-bit weights."""
 
-from typing import NamedTuple
+import logging
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ from torch_fp4.nn._linear import check_finite
 from torch_fp4.nn._packed import Device, PackedModule, check_features
 from torch_fp4.nn._routing import route
 
+_logger = logging.getLogger("torch_fp4")
 _ALL = slice(None)
+_PLAIN_GATE = {"interleaved": False, "alpha": 1.0, "limit": None, "up_shift": 0.0}
 
 
 class Operands(NamedTuple):
@@ -104,8 +107,11 @@ class Experts(Module):
     @classmethod
     def from_float(cls, experts: Module, format: str, *, rule: str | None = "search") -> "Experts":
         """Quantise an experts module of transformers, which is left as it was."""
-        check_finite_experts("experts", experts)
-        return quantize_experts(experts, format, rule, share_global_scales=False)
+        source = FloatExperts.of(experts)
+        check_finite_experts("experts", source)
+        return quantize_experts(source, format, rule, share_global_scales=False).train(
+            experts.training
+        )
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Takes [tokens, hidden_size] and two of [tokens, k]. An index out of range adds zero."""
@@ -114,9 +120,24 @@ class Experts(Module):
 
     def extra_repr(self) -> str:
         names = ["num_experts", "hidden_size", "intermediate_size", "format"]
-        plain_gate = {"interleaved": False, "alpha": 1.0, "limit": None, "up_shift": 0.0}
-        names += [name for name, plain in plain_gate.items() if getattr(self, name) != plain]
+        names += [name for name, plain in _PLAIN_GATE.items() if getattr(self, name) != plain]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A state may come from a quantised model whose experts were left in float."""
+        sizes = self.num_experts, self.hidden_size, self.intermediate_size
+        gate = {name: getattr(self, name) for name in _PLAIN_GATE}
+        if source := FloatExperts.take(state_dict, prefix, sizes, gate):
+            name = prefix.removesuffix(".") or "experts"
+            check_finite_experts(name, source)
+            packed = quantize_experts(source, self.format, "search", share_global_scales=False)
+            state_dict.update(packed.state_dict(prefix=prefix))
+            _logger.warning(
+                "Quantised the float weights of %s to load them; "
+                "quantize_model keeps them in float with skip='experts'",
+                name,
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _held(self) -> range:
         """The experts whose weights this process holds."""
@@ -177,8 +198,8 @@ class Experts(Module):
         return routing.combine(y, weights)
 
 
-def check_finite_experts(name: str, module: Module) -> None:
-    for projection, weight in FloatExperts.of(module).weights.items():
+def check_finite_experts(name: str, source: FloatExperts) -> None:
+    for projection, weight in source.weights.items():
         check_finite(f"{name}.{projection}_proj", weight)
 
 
@@ -192,10 +213,9 @@ def empty_like(source: FloatExperts, format: str, device: Device) -> Experts:
 
 @torch.no_grad()
 def quantize_experts(
-    module: Module, format: str, rule: str | None, share_global_scales: bool
+    source: FloatExperts, format: str, rule: str | None, share_global_scales: bool
 ) -> Experts:
     """Each expert gets a global scale for each of its matrices, or one for gate and up."""
-    source = FloatExperts.of(module)
     experts = empty_like(source, format, source.weights["down"].device)
     for name, weight in source.weights.items():
         projection = getattr(experts, name)
@@ -205,4 +225,4 @@ def quantize_experts(
                 projection.store((expert, rows), quantize(matrix[rows], format, rule=rule))
         if (bias := source.biases.get(name)) is not None:
             projection.bias.copy_(bias).requires_grad_(bias.requires_grad)
-    return experts.train(module.training)
+    return experts

@@ -48,6 +48,27 @@ class FloatExperts:
         }
         return cls(oriented, biases, gate)
 
+    @classmethod
+    def take(
+        cls, state: dict[str, Any], prefix: str, sizes: tuple[int, int, int], gate: dict[str, Any]
+    ) -> "FloatExperts | None":
+        """Moves them out of a state dict, if it has float experts of these sizes."""
+        keys = {ours: prefix + name for ours, name in _PROJECTIONS.items()}
+        found = [state.get(key) for key in keys.values()]
+        floats = [each for each in found if isinstance(each, Tensor) and each.is_floating_point()]
+        count, hidden, intermediate = sizes
+        shapes = [(count, 2 * intermediate, hidden), (count, hidden, intermediate)]
+        # The two are never both square, so their shapes tell whether they are transposed.
+        is_transposed = [each.shape for each in floats] != shapes
+        if is_transposed and [each.shape for each in floats] != [(e, k, n) for e, n, k in shapes]:
+            return None
+        weights = {ours: state.pop(key).detach() for ours, key in keys.items()}
+        if is_transposed:
+            weights = {ours: weight.mT for ours, weight in weights.items()}
+        has_bias = all(f"{key}_bias" in state for key in keys.values())
+        biases = {ours: state.pop(f"{key}_bias") for ours, key in keys.items() if has_bias}
+        return cls(weights, biases, gate)
+
     @property
     def sizes(self) -> tuple[int, int, int]:
         """The number of experts, the hidden size and the intermediate size."""
