@@ -52,12 +52,8 @@ def quantize_model(
     for name in selection.chosen:
         _check_finite(name, model.get_submodule(name))
 
-    groups = {name: [name] for name in selection.chosen}
-    if share_global_scales and parsed is NVFP4:
-        for _, names in sibling_groups(model):
-            if all(name in groups for name in names) and _can_stack(model, names):
-                groups[names[0]] = [groups.pop(name)[0] for name in names]
-    for names in _with_bar(groups.values()) if progress else groups.values():
+    groups = _groups(model, selection.chosen, share_global_scales and parsed is NVFP4)
+    for names in _with_bar(groups) if progress else groups:
         floats = [model.get_submodule(name) for name in names]
         layers: Sequence[Module]
         if is_linear(floats[0]):
@@ -91,6 +87,15 @@ def _check_finite(name: str, module: Module) -> None:
         check_finite(f"{name}.weight", float_weight(module))
     else:
         check_finite_experts(name, FloatExperts.of(module))
+
+
+def _groups(model: Module, chosen: Iterable[str], join_siblings: bool) -> list[list[str]]:
+    """The names of the layers that get one global scale."""
+    groups = {name: [name] for name in chosen}
+    for _, names in sibling_groups(model) if join_siblings else ():
+        if all(name in groups for name in names) and _can_stack(model, names):
+            groups[names[0]] = [groups.pop(name)[0] for name in names]
+    return list(groups.values())
 
 
 def _with_bar(groups: Iterable[list[str]]) -> Iterator[list[str]]:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -67,62 +67,68 @@ def select(model: Module, format: Format, skip: Sequence[str]) -> Selection:
     for pattern in skip:
         if not any(_matches(name, pattern) for name in all_names):
             raise ValueError(f"skip must name modules of the model, but {pattern!r} matches none")
-    owners = Counter(id(each) for module in names_of for each in module.parameters(recurse=False))
-    heads = _output_embeddings(model)
 
-    # The first reason is the one reported, so later ones may assume that the earlier do not hold.
-    def reasons(module: Module, name: str) -> Iterator[str]:
+    selection, reasons = Selection(), _Reasons(model, format, skip)
+    for module, names in names_of.items():
+        is_experts = isinstance(module, Experts) or holds_float_experts(names[0], module)
+        if not is_linear(module) and not is_experts:
+            continue
+        if reason := next((each for name in names for each in reasons.of(module, name)), None):
+            selection.reasons[names[0]] = reason
+        else:
+            selection.chosen[names[0]] = names
+    return selection
+
+
+class _Reasons:
+    """Why a module stays as it is. Only the first is read, so each assumes none before it."""
+
+    def __init__(self, model: Module, format: Format, skip: Sequence[str]) -> None:
+        self._model, self._format, self._skip = model, format, skip
+        self._heads = _output_embeddings(model)
+        self._owners = Counter(
+            id(each) for module in model.modules() for each in module.parameters(recurse=False)
+        )
+
+    def of(self, module: Module, name: str) -> Iterator[str]:
         if isinstance(module, Linear | Experts):
             yield "already packed"
-        if any(_matches(name, pattern) for pattern in skip):
+        if any(_matches(name, pattern) for pattern in self._skip):
             yield "named in skip"
-        yield from (linear_reasons if is_linear(module) else experts_reasons)(module, name)
+        yield from self._of_linear(module, name) if is_linear(module) else self._of_experts(module)
 
-    def experts_reasons(module: Module, name: str) -> Iterator[str]:
-        if has_hooks(module):
-            yield "it has hooks"
-        if any(owners[id(each)] > 1 for each in module.parameters()):
-            yield "its weight is tied to another module's"
+    def _of_linear(self, layer: Module, name: str) -> Iterator[str]:
+        parent_name, _, own_name = name.rpartition(".")
+        parent = self._model.get_submodule(parent_name)
+        if _is_router(parent, layer, name):
+            yield "a router"
+        if layer in self._heads or own_name in _HEAD_NAMES or name in _TOP_LEVEL_HEAD_NAMES:
+            yield "the output head"
+        if "lora_" in name:
+            yield "part of an adapter"
+        if has_own_forward(layer):
+            yield f"{type(layer).__name__} has its own forward"
+        yield from self._hooks_and_ties(layer, [layer.weight])
+        parent_type: type = type(parent)
+        if own_name in _children_read_directly(parent_type):
+            yield f"{parent_type.__name__} reads its weight directly"
+        yield from _weight_reasons(float_weight(layer), self._format)
+
+    def _of_experts(self, module: Module) -> Iterator[str]:
+        yield from self._hooks_and_ties(module, module.parameters())
         try:
             weights = FloatExperts.of(module).weights
         except ValueError as error:
             yield str(error)
         else:
             for weight in weights.values():
-                yield from _weight_reasons(weight, format)
+                yield from _weight_reasons(weight, self._format)
 
-    def linear_reasons(layer: Module, name: str) -> Iterator[str]:
-        parent_name, _, own_name = name.rpartition(".")
-        parent = model.get_submodule(parent_name)
-        if _is_router(parent, layer, name):
-            yield "a router"
-        if layer in heads or own_name in _HEAD_NAMES or name in _TOP_LEVEL_HEAD_NAMES:
-            yield "the output head"
-        if "lora_" in name:
-            yield "part of an adapter"
-        if has_own_forward(layer):
-            yield f"{type(layer).__name__} has its own forward"
-        if has_hooks(layer):
+    def _hooks_and_ties(self, module: Module, weights: Iterable[object]) -> Iterator[str]:
+        if has_hooks(module):
             yield "it has hooks"
-        if owners[id(layer.weight)] > 1:
+        if any(self._owners[id(weight)] > 1 for weight in weights):
             yield "its weight is tied to another module's"
-        parent_type: type = type(parent)
-        if own_name in _children_read_directly(parent_type):
-            yield f"{parent_type.__name__} reads its weight directly"
-        yield from _weight_reasons(float_weight(layer), format)
-
-    selection = Selection()
-    for module, names in names_of.items():
-        if (
-            is_linear(module)
-            or isinstance(module, Experts)
-            or holds_float_experts(names[0], module)
-        ):
-            if reason := next((each for name in names for each in reasons(module, name)), None):
-                selection.reasons[names[0]] = reason
-            else:
-                selection.chosen[names[0]] = names
-    return selection
 
 
 def _weight_reasons(weight: torch.Tensor, format: Format) -> Iterator[str]:

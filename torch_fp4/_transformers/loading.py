@@ -11,10 +11,10 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from torch_fp4 import _checks
-from torch_fp4._checkpoints.conventions import read_declaration
+from torch_fp4._checkpoints.conventions import Declaration, read_declaration
 from torch_fp4._checkpoints.folder import CONFIG, Folder
 from torch_fp4._checkpoints.layers import Contents, PackedLayer, sort_tensors
-from torch_fp4._checkpoints.shards import open_shards
+from torch_fp4._checkpoints.shards import Stored, open_shards
 from torch_fp4._checkpoints.stacks import take_stacks
 from torch_fp4._models.conversion import say_that_experts_are_weight_only
 from torch_fp4._models.selection import has_own_forward, is_linear
@@ -49,9 +49,9 @@ def load_model(
     trust_remote_code: bool = False,
     parallelize: Callable[[Module], None] | None = None,
 ) -> PreTrainedModel:
-    """Loads an FP4 checkpoint or a float one. `parallelize` is given weights that are mapped.
+    """Loads an FP4 checkpoint or a float one.
 
-    Its experts are still on the meta device.
+    `parallelize` gets the model while its weights are mapped and its experts on the meta device.
     """
     if dtype is not None:
         _checks.check_float("dtype", dtype)
@@ -63,72 +63,95 @@ def load_model(
 
     # Tensors on their way to a GPU, or to be quantised or split, need no memory here.
     is_passing = declaration is None or device.type != "cpu" or parallelize is not None
-    stored = open_shards(folder, mapped=is_passing)
-    convention = declaration.convention if declaration else None
-    stacks = take_stacks(stored, convention)
-    contents = sort_tensors(stored, convention)
-    if declaration:
-        declaration.check_supported()
-        if not contents.packed and not stacks:
-            raise ValueError(f"{declaration.where} declares FP4, but no layer is stored packed")
-
-    state: dict[str, Tensor] = {name: each.read() for name, each in contents.plain.items()}
-    experts: dict[str, tuple[Experts, StoredExperts]] = {}
-    is_built = False
-
-    def swap_layers(model: PreTrainedModel) -> None:
-        nonlocal is_built
-        is_built = True
-        renaming = Renaming(model)
-        for name, packed in take_experts(model, contents, stacks, renaming).items():
-            experts[name] = packed.empty_module(model.get_submodule(name)), packed
-            _leave_empty(model, name)
-            for bias in packed.biases.values():
-                del state[bias.name]
-        _check_plain_tensors(model, contents, renaming)
-        for name, layer in contents.packed.items():
-            _swap_layer(model, renaming.to_model(f"{name}.weight"), layer, quantize_x)
-            with torch.device("cpu"):  # transformers may still have the meta device as the default
-                state.update({f"{name}.{key}": tensor for key, tensor in layer.read().items()})
-
-    try:
-        outcome: Any = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype=dtype or config.dtype or _stored_dtype(state[name] for name in contents.plain),
-            quantization_config=Request(swap_layers),
-            generation_config=generation_config,
-            use_kernels=False,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        if is_built and isinstance(error, RuntimeError):
-            # Only transformers knows the shapes of the tensors that it stacks or splits.
-            raise ValueError(f"the tensors of {folder.name} do not load: {error}") from error
-        if is_built:
-            raise
-        # An unknown activation, for one, is a bare KeyError.
-        raise ValueError(
-            f"no {model_class.__name__} can be built from {folder.path / CONFIG}: {error!r}"
-        ) from error
-    model, report = outcome
-    # transformers would fill these with random numbers.
-    if missing := sorted(report["missing_keys"]):
-        others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
-        raise ValueError(f"{folder.name} lacks {missing[0]}{others} of a {model_class.__name__}")
+    weights = _Weights(open_shards(folder, mapped=is_passing), declaration, quantize_x)
+    dtype = dtype or config.dtype or _stored_dtype(weights.state.values())
+    model = _build(
+        model_class,
+        folder,
+        weights,
+        config=config,
+        generation_config=generation_config,
+        dtype=dtype,
+    )
     model.name_or_path = model.config.name_or_path = folder.name
     attach_quantizer(model)
-    for name, (module, _) in experts.items():
+    for name, (module, _) in weights.experts.items():
         model.set_submodule(name, module)
     if parallelize:
         parallelize(model)
-    for module, packed in experts.values():
+    for module, packed in weights.experts.values():
         packed.fill(module, device)
     if quantize_x:
         say_that_experts_are_weight_only(model)
     loaded: PreTrainedModel = model.to(device)
     return loaded
+
+
+class _Weights:
+    """A checkpoint's tensors: the state that transformers loads, and the experts that bypass it."""
+
+    def __init__(
+        self, stored: dict[str, Stored], declaration: Declaration | None, quantize_x: bool
+    ) -> None:
+        convention = declaration.convention if declaration else None
+        self._stacks = take_stacks(stored, convention)
+        self._contents = sort_tensors(stored, convention)
+        self._quantize_x = quantize_x
+        if declaration:
+            declaration.check_supported()
+            if not self._contents.packed and not self._stacks:
+                raise ValueError(f"{declaration.where} declares FP4, but no layer is stored packed")
+        self.state = {name: each.read() for name, each in self._contents.plain.items()}
+        self.experts: dict[str, tuple[Experts, StoredExperts]] = {}
+        self.has_model = False
+
+    def swap_layers(self, model: PreTrainedModel) -> None:
+        """transformers calls this once it has built the model, and before it loads the state."""
+        self.has_model = True
+        contents, renaming = self._contents, Renaming(model)
+        for name, packed in take_experts(model, contents, self._stacks, renaming).items():
+            self.experts[name] = packed.empty_module(model.get_submodule(name)), packed
+            _leave_empty(model, name)
+            for bias in packed.biases.values():
+                del self.state[bias.name]
+        _check_plain_tensors(model, contents, renaming)
+        for name, layer in contents.packed.items():
+            _swap_layer(model, renaming.to_model(f"{name}.weight"), layer, self._quantize_x)
+            with torch.device("cpu"):  # transformers may still have the meta device as the default
+                self.state.update({f"{name}.{key}": each for key, each in layer.read().items()})
+
+
+def _build(
+    model_class: type[PreTrainedModel], folder: Folder, weights: _Weights, **options: Any
+) -> PreTrainedModel:
+    """Runs transformers' loader, and names the checkpoint in what goes wrong."""
+    try:
+        outcome: Any = model_class.from_pretrained(
+            None,
+            state_dict=weights.state,
+            # transformers deep-copies this, and with a bound method would copy the weights too.
+            quantization_config=Request(lambda model: weights.swap_layers(model)),
+            use_kernels=False,
+            output_loading_info=True,
+            **options,
+        )
+    except Exception as error:
+        if not weights.has_model:
+            # An unknown activation, for one, is a bare KeyError.
+            raise ValueError(
+                f"no {model_class.__name__} can be built from {folder.path / CONFIG}: {error!r}"
+            ) from error
+        if isinstance(error, RuntimeError):
+            # Only transformers knows the shapes of the tensors that it stacks or splits.
+            raise ValueError(f"the tensors of {folder.name} do not load: {error}") from error
+        raise
+    model: PreTrainedModel
+    model, report = outcome
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise ValueError(f"{folder.name} lacks {missing[0]}{others} of a {model_class.__name__}")
+    return model
 
 
 def _usable(device: torch.device | str | int) -> torch.device:
