@@ -3,7 +3,7 @@
 from torch_fp4 import _autocast, _autograd, _routes, contest, layouts, meta, nn, ops  # noqa: F401
 from torch_fp4._batch_invariance import batch_invariant
 from torch_fp4._checkpoints.gguf_file import load_gguf
-from torch_fp4._models.conversion import quantize_model
+from torch_fp4._conversion import quantize_model
 from torch_fp4._models.fusion import fuse_projections
 from torch_fp4._pretrained import from_pretrained, save_pretrained
 from torch_fp4._quantized import Quantized, quantize

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch_fp4 import _checks
 from torch_fp4._cli import models
+from torch_fp4._conversion import quantize_model
 from torch_fp4._formats import FORMATS, NVFP4
-from torch_fp4._models.conversion import quantize_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,7 @@ from torch.nn import Module
 from torch_fp4 import _checks
 from torch_fp4._quantized import Quantized, quantize
 from torch_fp4.nn._float_experts import FloatExperts
-from torch_fp4.nn._linear import check_finite
-from torch_fp4.nn._packed import Device, PackedModule, check_features
+from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite
 from torch_fp4.nn._routing import route
 
 _logger = logging.getLogger("torch_fp4")
@@ -196,6 +195,11 @@ class Experts(Module):
             format=self.format,
         )
         return routing.combine(y, weights)
+
+
+def say_that_experts_are_weight_only(model: Module) -> None:
+    if any(isinstance(module, Experts) for module in model.modules()):
+        _logger.warning("quantize_x applies to the dense layers alone; experts are weight-only")
 
 
 def check_finite_experts(name: str, source: FloatExperts) -> None:

@@ -6,7 +6,7 @@ from torch.nn import Parameter
 
 from torch_fp4._formats import NVFP4
 from torch_fp4._quantized import _NVFP4_RANGE, Quantized, quantize
-from torch_fp4.nn._packed import Device, PackedModule, check_features, frozen
+from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
 
 
 # PEFT and much other code recognise a linear layer by its base class.
@@ -109,11 +109,6 @@ def float_weight(layer: torch.nn.Module) -> Tensor:
     if is_conv1d(layer):
         return layer.get_parameter("weight").detach().T
     raise TypeError(f"linear must be a torch.nn.Linear or a Conv1D, got {type(layer).__name__}")
-
-
-def check_finite(name: str, weight: Tensor) -> None:
-    if weight.numel() and not weight.is_meta and not torch.stack(weight.aminmax()).isfinite().all():
-        raise ValueError(f"{name} must be finite to be quantised, got NaN or Inf in it")
 
 
 def assemble(

@@ -24,6 +24,11 @@ def check_features(name: str, size: int, format: str) -> None:
         raise ValueError(f"{name} must be a multiple of {block_size} for {format}, got {size}")
 
 
+def check_finite(name: str, weight: Tensor) -> None:
+    if weight.numel() and not weight.is_meta and not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"{name} must be finite to be quantised, got NaN or Inf in it")
+
+
 class PackedModule(Module):
     format: str
     weight: Tensor

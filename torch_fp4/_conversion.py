@@ -13,9 +13,14 @@ from torch_fp4._formats import NVFP4
 from torch_fp4._models.fusion import row_range, sibling_groups
 from torch_fp4._models.selection import holds_float_experts, is_linear, select
 from torch_fp4._quantized import quantize
-from torch_fp4.nn._experts import Experts, check_finite_experts, quantize_experts
+from torch_fp4.nn._experts import (
+    check_finite_experts,
+    quantize_experts,
+    say_that_experts_are_weight_only,
+)
 from torch_fp4.nn._float_experts import FloatExperts
-from torch_fp4.nn._linear import Linear, check_finite, float_weight, replacement_for
+from torch_fp4.nn._linear import Linear, float_weight, replacement_for
+from torch_fp4.nn._packed import check_finite
 
 _Model = TypeVar("_Model", bound=Module)
 _logger = logging.getLogger("torch_fp4")
@@ -75,11 +80,6 @@ def quantize_model(
     if quantize_x:
         say_that_experts_are_weight_only(model)
     return model
-
-
-def say_that_experts_are_weight_only(model: Module) -> None:
-    if any(isinstance(module, Experts) for module in model.modules()):
-        _logger.warning("quantize_x applies to the dense layers alone; experts are weight-only")
 
 
 def _check_finite(name: str, module: Module) -> None:
