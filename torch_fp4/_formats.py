@@ -10,6 +10,8 @@ class Format:
     name: str
     block_size: int
     scale_dtype: torch.dtype
+    unit_scale: int  # the byte that means 1
+    nan_scale: int  # no byte from this one on is a valid scale
     rules: tuple[str, ...]
 
 
@@ -27,8 +29,8 @@ def _round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
 
 
-NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, ("max", "search"))
-MXFP4 = Format("mxfp4", 32, torch.float8_e8m0fnu, ("even", "floor", "rceil", "search"))
+NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, 0x38, 0x7F, ("max", "search"))
+MXFP4 = Format("mxfp4", 32, torch.float8_e8m0fnu, 0x7F, 0xFF, ("even", "floor", "rceil", "search"))
 FORMATS = {format.name: format for format in (NVFP4, MXFP4)}
 
 ROW = ScaleLayout("row", 1, 1)

@@ -31,10 +31,12 @@ class Quantized:
         return values
 
 
-def _nvfp4_global_scale(x: Tensor, rule: str | None) -> Tensor:
-    if x.numel() == 0:
+def nvfp4_global_scale(x: Tensor, rule: str | None = None, dim: int | None = None) -> Tensor:
+    """One for the whole of x, or one for each run along `dim`."""
+    if dim is None and x.numel() == 0:
         return x.new_ones((), dtype=torch.float32)
-    largest = x.abs().nan_to_num_(nan=0.0, posinf=0.0).max().float()
+    finite = x.detach().abs().nan_to_num_(nan=0.0, posinf=0.0)
+    largest = (finite.max() if dim is None else finite.amax(dim)).float()
     # The divisor is a tensor because CUDA multiplies by a scalar's reciprocal, which rounds twice.
     divisor = torch.full_like(largest, _NVFP4_SEARCH_RANGE if rule == "search" else _NVFP4_RANGE)
     scale = largest / divisor
@@ -54,6 +56,6 @@ def quantize(x: Tensor, format: str, *, rule: str | None = None) -> Quantized:
     _checks.check_float("x", x.dtype)
     _checks.parse_format(format)
     x = x.detach()
-    global_scale = _nvfp4_global_scale(x, rule) if format == NVFP4.name else None
+    global_scale = nvfp4_global_scale(x, rule) if format == NVFP4.name else None
     codes, scale = torch.ops.fp4.quantize(x, format, global_scale, rule=rule)
     return Quantized(codes, scale, global_scale, format)

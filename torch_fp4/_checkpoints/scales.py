@@ -2,18 +2,15 @@
 
 from torch import Tensor
 
-from torch_fp4._formats import NVFP4
-
-_E4M3_NAN = 0x7F  # and every byte above it has the sign bit
-_E8M0_NAN = 0xFF
+from torch_fp4._formats import FORMATS
 
 
 def check_block_scales(where: str, scale: Tensor, format: str) -> None:
-    first_bad = _E4M3_NAN if format == NVFP4.name else _E8M0_NAN
+    first_bad = FORMATS[format].nan_scale
     if scale.numel() and int(scale.max()) >= first_bad:
         position = (scale >= first_bad).nonzero()[0].tolist()
         byte = int(scale[tuple(position)])
-        kind = "NaN" if byte in (_E4M3_NAN, _E8M0_NAN) else "negative"
+        kind = "NaN" if byte & 0x7F == 0x7F else "negative"
         raise ValueError(f"{where} has a {kind} block scale: byte {byte:#04x} at {position}")
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_fp4._formats import NVFP4
-from torch_fp4._quantized import _NVFP4_RANGE, Quantized, quantize
+from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
 
 
@@ -59,7 +59,8 @@ class Linear(PackedModule, torch.nn.Linear):
         if self.quantize_x and self.format == NVFP4.name:
             x_global_scale = self.input_global_scale
             if x_global_scale is None:
-                x_global_scale = _global_scale_per_row(input)
+                # With one for the whole of x, a row's result would depend on its batch.
+                x_global_scale = nvfp4_global_scale(input, dim=-1)
         result: Tensor = torch.ops.fp4.gemm.default(
             input,
             self.weight,
@@ -86,13 +87,6 @@ class Linear(PackedModule, torch.nn.Linear):
         if held is None or held.shape != global_scale.shape:
             setattr(self, name, self.weight.new_ones(global_scale.shape, dtype=torch.float32))
         return global_scale.contiguous()
-
-
-def _global_scale_per_row(x: Tensor) -> Tensor:
-    """With one scale for the whole of x, a row's result would depend on the rest of its batch."""
-    largest = x.detach().abs().nan_to_num(nan=0.0, posinf=0.0).amax(-1).float()
-    scale = largest / torch.full_like(largest, _NVFP4_RANGE)
-    return torch.where(scale > 0, scale, 1.0)
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:

@@ -11,7 +11,6 @@ from torch_fp4 import _checks
 from torch_fp4._formats import FORMATS, NVFP4
 
 Device = torch.device | str | int | None
-_UNIT_SCALE_BYTE = {"nvfp4": 0x38, "mxfp4": 127}
 
 
 def frozen(tensor: Tensor) -> Parameter:
@@ -64,7 +63,7 @@ class PackedModule(Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         self.weight.zero_()
-        self.weight_scale.fill_(_UNIT_SCALE_BYTE[self.format])
+        self.weight_scale.fill_(FORMATS[self.format].unit_scale)
         for global_scale in self.buffers():
             global_scale.fill_(1)
         if isinstance(self.bias, Tensor):
