@@ -6,7 +6,7 @@ from gradient_checks import assert_rounded_once, differentiable
 from torch.utils.checkpoint import checkpoint
 from vocabulary import SCALE_DTYPE, WEIGHT_ONLY_KINDS, assert_all, each_format, each_of, unit
 
-from torch_fp4 import _input_gradient
+from torch_fp4._gradients import tiles
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 from torch_fp4._testing.memory import peak_bytes
@@ -72,7 +72,7 @@ def test_shapes_and_options(device, case):
     ids=str,
 )
 def test_every_dimension_is_cut(device, case, monkeypatch):
-    monkeypatch.setattr(_input_gradient, "_SCRATCH_BYTES", 0)
+    monkeypatch.setattr(tiles, "_SCRATCH_BYTES", 0)
     check(case, device)
 
 

@@ -13,7 +13,8 @@ from gradient_checks import (
 from torch.utils.checkpoint import checkpoint
 from vocabulary import GROUPED_AND_GATED, WEIGHT_ONLY_KINDS, assert_all, assert_equal, each_of
 
-from torch_fp4 import _groups, _input_gradient
+from torch_fp4._gradients import input_gradient, tiles
+from torch_fp4._gradients.groups import cut_into_bands
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
 from torch_fp4._testing.memory import peak_bytes
@@ -26,7 +27,7 @@ each_grouped_op = pytest.mark.parametrize("gate", [None, "gpt-oss"])
 def any_way(request, monkeypatch):
     """A device. The GPU's way with groups is plain torch, so a CPU can run it too."""
     if request.param == "cpu_in_bands":
-        monkeypatch.setattr(_input_gradient, "_can_read", lambda offsets: False)
+        monkeypatch.setattr(input_gradient, "_can_read", lambda offsets: False)
     return request.param.partition("_")[0]
 
 
@@ -94,7 +95,7 @@ def test_bands_hold_each_row_once(groups, largest):
         torch.randint(largest + 1, (30, groups)), itertools.cycle([0, 0, 5])
     ):
         rows = max(int(sizes.sum()) + spare_rows, 1)
-        bands = _groups.cut_into_bands(sizes.cumsum(0).int(), rows)
+        bands = cut_into_bands(sizes.cumsum(0).int(), rows)
         is_used = bands.rows < rows
         owners = bands.groups[:, None].expand_as(is_used)
         assert_equal(bands.rows[is_used], torch.arange(sizes.sum()))
@@ -103,7 +104,7 @@ def test_bands_hold_each_row_once(groups, largest):
 
 
 def test_every_dimension_is_cut(any_way, monkeypatch):
-    monkeypatch.setattr(_input_gradient, "_SCRATCH_BYTES", 0)
+    monkeypatch.setattr(tiles, "_SCRATCH_BYTES", 0)
     case = Case("nvfp4", 4, 1040, 1056, group_sizes=(3, 1), w_global_scale="row", bias="row")
     check(case, any_way)
 

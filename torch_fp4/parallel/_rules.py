@@ -14,8 +14,9 @@ from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
-from torch_fp4 import _checks, _groups, meta
+from torch_fp4 import _checks, meta
 from torch_fp4._formats import ROW
+from torch_fp4._gradients import groups
 from torch_fp4.ops import library
 from torch_fp4.parallel._split import Arguments, Axes, Split, rounded
 
@@ -63,7 +64,7 @@ def _own_part(split: Split, op: OpOverload, local: Arguments, source: str) -> Te
     if "experts" in split.axes:
         # The op's first group begins at row 0, and only the device knows where this rank's does.
         count = len(local[source])
-        edges = _groups.bounds(local["offsets"], count)
+        edges = groups.bounds(local["offsets"], count)
         start = split.share(edges[:-1], "experts")[:1].sum()
         offsets = (split.share(edges[1:], "experts") - start).int()
         row = torch.arange(count, device=edges.device)

@@ -1,0 +1,70 @@
+"""The kernels that put each op on autograd's tape, or keep it off.
+
+Under `inference_mode` torch skips the Autograd kernels, and the ADInplaceOrView ones too when all
+tensors were made in that mode.
+"""
+
+from typing import Any
+
+import torch
+from torch import DispatchKeySet, Tensor
+from torch._ops import OpOverload
+
+from torch_fp4._gradients.derivatives import (
+    GatedDerivative,
+    NoDerivative,
+    ProductDerivative,
+    below_autograd,
+)
+from torch_fp4._gradients.missing import refuse_tangents
+from torch_fp4.ops import library
+
+
+def _register_functional(op: OpOverload, derivative: type[NoDerivative]) -> None:
+    def kernel(keys: DispatchKeySet, *inputs: Tensor | None, **options: Any) -> Any:
+        refuse_tangents(op, inputs)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            return derivative.apply(op, keys, options, *inputs)
+        return below_autograd(op, keys, options, *inputs)
+
+    library.impl(op, kernel, "Autograd", with_keyset=True)
+
+
+def _register_out(op: OpOverload) -> None:
+    """One Python kernel does the work of both keys, as each costs microseconds."""
+
+    def kernel(keys: DispatchKeySet, *inputs: Tensor | None, out: Tensor, **options: Any) -> None:
+        if out.requires_grad:
+            raise ValueError("out must not require a gradient, got a tensor that does")
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            name = next(
+                argument.name
+                for argument, input in zip(op._schema.arguments, inputs, strict=False)
+                if input is not None and input.requires_grad
+            )
+            raise ValueError(
+                f"{name} must not require a gradient when out is given, got a tensor that does; "
+                "detach it, or call under torch.no_grad()"
+            )
+        refuse_tangents(op, inputs)
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            below = keys & torch._C._after_ADInplaceOrView_keyset
+            op.redispatch(below, *inputs, out=out, **options)
+        # Otherwise a backward pass that saved `out` would use the new values without a word.
+        torch.autograd.graph.increment_version(out)
+
+    library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+    library.impl(op, kernel, "ADInplaceOrView", with_keyset=True)
+
+
+_fp4 = torch.ops.fp4
+for _product in (_fp4.gemm, _fp4.gemv, _fp4.grouped_gemm):
+    _register_functional(_product.default, ProductDerivative)
+for _product in (_fp4.swiglu, _fp4.grouped_swiglu):
+    _register_functional(_product.default, GatedDerivative)
+for _op in (_fp4.dequantize, _fp4._input_gradient, _fp4._grouped_input_gradient, _fp4._sum_groups):
+    _register_functional(_op.default, NoDerivative)
+_register_out(_fp4.gemm.out)
+_register_out(_fp4.gemv.out)
+# Its results are integers, which carry no gradient.
+library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")
