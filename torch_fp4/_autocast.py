@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torch_fp4._formats import FLOAT_DTYPES
-from torch_fp4.ops import library
+from torch_fp4.ops import PRODUCTS, library
 
 
 def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
@@ -26,8 +26,8 @@ def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
     library.impl(op, kernel, key.name)
 
 
-_fp4 = torch.ops.fp4
-for _product in (_fp4.gemm, _fp4.gemv, _fp4.grouped_gemm, _fp4.swiglu, _fp4.grouped_swiglu):
+for _name in PRODUCTS:
+    _product = getattr(torch.ops.fp4, _name)
     for _overload in _product.overloads():
         _register(getattr(_product, _overload), "cpu", torch.DispatchKey.AutocastCPU)
         _register(getattr(_product, _overload), "cuda", torch.DispatchKey.AutocastCUDA)

@@ -99,9 +99,6 @@ def swap_nibbles(codes: Tensor) -> Tensor:
 
     The dtype is kept.
     """
-    if codes.dtype not in (torch.uint8, torch.float4_e2m1fn_x2):
-        raise ValueError(
-            f"codes must be uint8 or float4_e2m1fn_x2, got {_checks.dtype_name(codes.dtype)}"
-        )
+    _checks.check_codes("codes", codes)
     pairs = codes.view(torch.uint8)
     return (pairs << 4 | pairs >> 4).view(codes.dtype)

@@ -35,6 +35,8 @@ _SCHEMAS = (
     'str? format=None, str scale_layout="row", ScalarType? dtype=None) -> Tensor',
 )
 
+PRODUCTS = ("gemm", "gemv", "grouped_gemm", "swiglu", "grouped_swiglu")
+
 # With exact strides, compiled calls see what eager ones see and inductor never copies a weight.
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 

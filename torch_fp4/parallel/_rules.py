@@ -14,10 +14,11 @@ from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
-from torch_fp4 import _checks, meta
+from torch_fp4 import _checks
+from torch_fp4._checks.product import ProductArguments
 from torch_fp4._formats import ROW
 from torch_fp4._gradients import groups
-from torch_fp4.ops import library
+from torch_fp4.ops import PRODUCTS, library
 from torch_fp4.parallel._split import Arguments, Axes, Split, rounded
 
 
@@ -42,7 +43,7 @@ def _split_product(arguments: Arguments, x: DTensor) -> tuple[Split, Axes, dict[
     return split, rows, axes
 
 
-def _check_gate(split: Split, product: meta._Product) -> None:
+def _check_gate(split: Split, product: ProductArguments) -> None:
     if "k" in split.axes:
         raise ValueError(
             f"w must not be split along K for {product.op}, as the gate needs whole sums"
@@ -76,7 +77,7 @@ def _own_part(split: Split, op: OpOverload, local: Arguments, source: str) -> Te
 def _product(name: str, op: OpOverload, arguments: Arguments) -> Tensor:
     x, w = arguments["x"], arguments["w"]
     out_dtype = arguments.pop("out_dtype", None)
-    product = meta._Product(name, **arguments)
+    product = ProductArguments(name, **arguments)
     format = product.check()
     dtype = product.result_dtype(out_dtype)
     split, rows, axes = _split_product(arguments, x)
@@ -162,7 +163,7 @@ def _register(op: OpOverload, rule: Callable[[OpOverload, Arguments], Any]) -> N
     torch.library.register_torch_dispatch(op, DTensor, dispatch, lib=library)
 
 
-for _name in ("gemm", "gemv", "grouped_gemm", "swiglu", "grouped_swiglu"):
+for _name in PRODUCTS:
     _register(getattr(torch.ops.fp4, _name).default, partial(_product, _name))
 _register(torch.ops.fp4._input_gradient.default, _input_gradient)
 _register(torch.ops.fp4._grouped_input_gradient.default, _input_gradient)

@@ -1,4 +1,4 @@
-// The checks that the ops share. torch_fp4/_checks.py makes the same ones, in the same order and
+// The checks that the ops share. torch_fp4/_checks makes the same ones, in the same order and
 // words, for tensors that hold no data.
 #pragma once
 

@@ -1,6 +1,6 @@
 // Whether writing to a tensor could change an input, or another of its own elements. Deciding that
 // exactly is NP-hard, so both tests answer "may": they pass every view that slicing and permuting
-// commonly give, and never one that does overlap. torch_fp4/_overlap.py is their twin.
+// commonly give, and never one that does overlap. torch_fp4/_checks/overlap.py is their twin.
 #pragma once
 
 #include "binding/tensor.h"

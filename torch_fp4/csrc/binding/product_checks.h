@@ -1,4 +1,4 @@
-// The arguments of the product ops, and their checks. torch_fp4/meta.py makes the same ones.
+// The arguments of the product ops, and their checks. torch_fp4/_checks/product.py is their twin.
 #pragma once
 
 #include "binding/checks.h"
