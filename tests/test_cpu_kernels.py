@@ -20,8 +20,8 @@ from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
 fp4 = torch.ops.fp4
-# M alone chooses the route, unless batch invariance is on.
-each_route = pytest.mark.parametrize("m", [3, 19], ids=["direct", "blocked"])
+# M alone chooses the method, unless batch invariance is on.
+each_method = pytest.mark.parametrize("m", [3, 19], ids=["direct", "blocked"])
 each_rule = pytest.mark.parametrize(
     ("format", "rule"), [(format, rule) for format in FORMATS for rule in reference.RULES[format]]
 )
@@ -74,7 +74,7 @@ def test_every_count_of_rows_in_registers_and_bands(format):
 
 @on_each_isa
 @each_format
-@each_route
+@each_method
 def test_columns_around_panels_and_tiles(format, m):
     for n in (1, 7, 8, 9, 15, 16, 17, 63, 64, 65, 523):
         check_in_float32(format, m, n, 96, w_global_scale="row", bias="row")
@@ -92,7 +92,7 @@ def test_k_around_steps_spans_and_sweeps(format, layout, m):
 
 @on_each_isa
 @each_layout
-@each_route
+@each_method
 def test_shuffled_codes_and_tiled_scales(format, layout, m):
     for k in (64, 320, 1344):
         check_in_float32(format, m, 272, k, slices=2, w_layout="aiter", w_scale_layout=layout)
@@ -100,7 +100,7 @@ def test_shuffled_codes_and_tiled_scales(format, layout, m):
 
 @on_each_isa
 @each_format
-@each_route
+@each_method
 @each_kind
 def test_kinds_of_x(format, m, kind):
     case = Case(format, m, 37, 352, slices=3, w_global_scale="slice", bias="row", **kind)
@@ -116,14 +116,14 @@ def test_x_that_takes_several_passes(format, m, slices):
 
 @on_each_isa
 @pytest.mark.parametrize("gate", [None, "halves", "gpt-oss"])
-def test_groups_of_both_routes_in_several_passes(gate):
+def test_groups_of_both_methods_in_several_passes(gate):
     sizes = (3, 0, 200, 10, 11, 1, 150, 0, 2)
     check_in_float32("nvfp4", 380, 38, 4096, group_sizes=sizes, gate=gate, bias="row")
 
 
 @on_each_isa
 @each_format
-@each_route
+@each_method
 def test_nan_scale_stays_in_its_row(format, m):
     """K ends within a vector, which must not reach into the next row."""
     operands = Case(format, m, 21, 96).build()

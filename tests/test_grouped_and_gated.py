@@ -14,8 +14,8 @@ from vocabulary import (
     assert_equal,
     check,
     each_format,
+    each_m,
     each_of,
-    each_route,
     unit,
 )
 
@@ -49,7 +49,7 @@ def run_on_dirty_memory(operands):
 
 @each_format
 @each_gate
-@each_route
+@each_m
 def test_gates(format, gate, m, device):
     # Neither half of w is a whole number of tiles.
     check(Case(format, m, 2 * 83, 352, gate=gate, out_dtype=torch.float32, **EPILOGUE), device)

@@ -21,7 +21,7 @@ from vocabulary import (
     check,
     each_format,
     each_kind,
-    each_route,
+    each_m,
     unit,
 )
 
@@ -64,7 +64,7 @@ def test_rows_of_90_scales(device):
 
 
 @each_format
-@each_route
+@each_m
 @pytest.mark.parametrize("n", [1, 160, 258])
 def test_n_that_64_does_not_divide(device, format, m, n):
     """vllm-project/vllm 37296"""
@@ -106,7 +106,7 @@ def test_nan_in_the_padding_of_scales(device, kind):
     check_unit_and_random(case, device)
 
 
-@each_route
+@each_m
 def test_float16_sum_that_fits_only_after_the_global_scale(device, m):
     """vllm-project/vllm 33972"""
     operands = unit(Case("nvfp4", m, 8, 4096, x="float16"), device)
@@ -283,7 +283,7 @@ def test_no_fp8_pointer_reaches_triton(dtype):
 
 
 @pytest.mark.cuda
-@each_route
+@each_m
 def test_tensors_on_a_gpu_that_is_not_the_current_one(m):
     """huggingface/transformers 39940"""
     if torch.cuda.device_count() < 2:
@@ -328,7 +328,7 @@ def test_gradient_through_a_packed_layer(device):
 
 
 @each_format
-@each_route
+@each_m
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_ties_go_to_the_even_code(device, format, m, dtype):
     """ROCm/aiter 3992. The 6 makes the scale 1; an identity reads back a product's own rounding."""
@@ -351,7 +351,7 @@ def test_where_the_scale_rules_differ(device, rule, scales):
 
 @each_format
 @each_kind
-@each_route
+@each_m
 def test_every_kind_of_x_is_served(device, format, kind, m):
     """NVIDIA/TensorRT-LLM 12558"""
     check_unit_and_random(Case(format, m, 24, 64, **kind), device)

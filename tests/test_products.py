@@ -15,8 +15,8 @@ from vocabulary import (
     each_format,
     each_kind,
     each_layout,
+    each_m,
     each_of,
-    each_route,
     run_into,
     unit,
 )
@@ -29,7 +29,7 @@ fp4 = torch.ops.fp4
 
 @each_layout
 @each_kind
-@each_route
+@each_m
 def test_gemm(device, format, layout, kind, m):
     """N and K end inside every tile, and the padding of the scales is NaN."""
     layouts = {"w_scale_layout": layout, "x_scale_layout": layout}
@@ -64,7 +64,7 @@ def test_shapes(device, format, kind, m, n, blocks):
 
 @each_format
 @each_kind
-@each_route
+@each_m
 def test_shuffled_codes(device, format, kind, m):
     check(Case(format, m, 48, 192, slices=2, w_layout="aiter", **kind), device)
 
@@ -77,7 +77,7 @@ def test_scale_layouts_are_independent(device, format, layout):
 
 @each_layout
 @pytest.mark.parametrize("x", FLOAT_KINDS)
-@each_route
+@each_m
 def test_quantize_x_uses_the_values_of_quantize(device, format, layout, x, m):
     case = Case(format, m, 40, 288, x=x, quantize_x=True, x_global_scale="row")
     operands = dataclasses.replace(case, out_dtype=torch.float32).build(device)
@@ -88,14 +88,14 @@ def test_quantize_x_uses_the_values_of_quantize(device, format, layout, x, m):
 
 
 @each_kind
-@each_route
+@each_m
 @pytest.mark.parametrize("dtype", [None, *FLOAT_DTYPES], ids=str)
 def test_result_dtype(device, kind, m, dtype):
     check(Case("nvfp4", m, 33, 64, out_dtype=dtype, bias="row", **kind), device)
 
 
 @each_format
-@each_route
+@each_m
 @pytest.mark.parametrize(
     ("slices", "extent"),
     [(None, "tensor"), (None, "row"), (3, "tensor"), (3, "row"), (3, "slice"), (3, "shared_row")],
@@ -120,7 +120,7 @@ def test_one_element_global_scale_has_any_shape(device, shape):
     assert_all(operands.run(w_global_scale=half, x_global_scale=half), 8)
 
 
-@each_route
+@each_m
 @pytest.mark.parametrize("extent", ["row", "shared_row"])
 @pytest.mark.parametrize(
     "dtype", [*FLOAT_DTYPES, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2], ids=str
@@ -131,7 +131,7 @@ def test_bias_of_any_float_dtype(device, m, extent, dtype):
     dataclasses.replace(operands, bias=bias.float()).assert_close(operands.run(bias=bias))
 
 
-@each_route
+@each_m
 def test_result_is_rounded_once(device, m):
     """The sum, 257, lies between two bfloat16 values; rounded first, it would give 0."""
     operands = unit(Case("nvfp4", m, 8, 256), device)

@@ -12,8 +12,8 @@ from vocabulary import (
     assert_equal,
     each_format,
     each_kind,
+    each_m,
     each_of,
-    each_route,
     unit,
 )
 
@@ -37,7 +37,7 @@ def with_row_scales(format, m, kind, scales):
 
 @each_format
 @each_kind
-@each_route
+@each_m
 def test_every_weight_scale_is_exact(device, format, kind, m):
     operands = with_row_scales(format, m, kind, column(EXACT_SCALES[format], device))
     assert_equal(operands.run().double(), operands.expected)
@@ -58,7 +58,7 @@ def test_every_pair_of_scales_is_exact(device, format, op):
 
 @each_format
 @each_kind
-@each_route
+@each_m
 def test_every_code_is_exact_in_either_nibble(device, format, kind, m):
     for position in (0, 1):
         operands = unit(Case(format, m, 16, 64, out_dtype=torch.float32, **kind), device)
@@ -68,7 +68,7 @@ def test_every_code_is_exact_in_either_nibble(device, format, kind, m):
 
 @each_format
 @each_kind
-@each_route
+@each_m
 def test_small_block_beside_a_large_scale(device, format, kind, m):
     """The first block has the largest scale and zero codes; the second, the smallest scale."""
     case = Case(format, m, 8, 2 * reference.BLOCK_SIZE[format], out_dtype=torch.float32, **kind)
@@ -81,7 +81,7 @@ def test_small_block_beside_a_large_scale(device, format, kind, m):
 
 
 @each_kind
-@each_route
+@each_m
 def test_e8m0_below_the_range_is_exact_or_zero(device, kind, m):
     operands = with_row_scales("mxfp4", m, kind, column(range(127 - 32), device))
     y = operands.run().double()
@@ -89,7 +89,7 @@ def test_e8m0_below_the_range_is_exact_or_zero(device, kind, m):
 
 
 @each_kind
-@each_route
+@each_m
 def test_e8m0_above_the_range_is_exact_or_not_finite(device, kind, m):
     operands = with_row_scales("mxfp4", m, kind, column(range(127 + 33, 255), device))
     y = operands.run().double()
@@ -97,7 +97,7 @@ def test_e8m0_above_the_range_is_exact_or_not_finite(device, kind, m):
 
 
 @each_format
-@each_route
+@each_m
 @pytest.mark.parametrize(
     ("x", "value"),
     [
@@ -118,14 +118,14 @@ def test_x_is_never_narrowed(device, format, m, x, value):
 
 
 @each_of(WEIGHT_ONLY_KINDS)
-@each_route
+@each_m
 def test_sums_are_float32(device, kind, m):
     operands = unit(Case("nvfp4", m, 8, 4096, out_dtype=torch.float32, **kind), device)
     operands.x[:, 0] = 2**15
     assert_all(operands.run(), 2**15 + 4095)
 
 
-@each_route
+@each_m
 def test_float16_result_overflows_to_inf(device, m):
     operands = unit(Case("nvfp4", m, 2, 64, x="float16"), device)
     global_scale = torch.tensor([1023.5, -1024.0], device=device)
@@ -134,7 +134,7 @@ def test_float16_result_overflows_to_inf(device, m):
 
 @each_format
 @each_kind
-@each_route
+@each_m
 @pytest.mark.parametrize("block", [0, -1])
 def test_nan_weight_scale_reaches_its_column(device, format, kind, m, block):
     """Even when the codes of its block are all zero."""
@@ -148,7 +148,7 @@ def test_nan_weight_scale_reaches_its_column(device, format, kind, m, block):
 
 @each_format
 @each_kind
-@each_route
+@each_m
 def test_nan_in_x_reaches_its_row(device, format, kind, m):
     operands = Case(format, m, 40, 160, slices=2, **kind).build(device)
     if operands.x_scale is not None:
@@ -165,7 +165,7 @@ def test_nan_in_x_reaches_its_row(device, format, kind, m):
 @each_format
 @pytest.mark.parametrize("x", FLOAT_KINDS)
 @pytest.mark.parametrize("quantize_x", [False, True])
-@each_route
+@each_m
 def test_inf_in_x_reaches_its_row(device, format, x, quantize_x, m):
     operands = Case(format, m, 40, 160, slices=2, x=x, quantize_x=quantize_x).build(device)
     operands.x[0, 0, -1] = -math.inf
@@ -174,7 +174,7 @@ def test_inf_in_x_reaches_its_row(device, format, x, quantize_x, m):
     operands.assert_close(y)
 
 
-@each_route
+@each_m
 @pytest.mark.parametrize("name", ["w_global_scale", "x_global_scale", "bias"])
 def test_nan_in_the_epilogue_reaches_its_outputs(device, m, name):
     case = Case("nvfp4", m, 12, 64, slices=2, x="packed")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from vocabulary import KINDS, assert_equal, each_kind, each_of, each_route, run_into
+from vocabulary import KINDS, assert_equal, each_kind, each_m, each_of, run_into
 
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
@@ -39,7 +39,7 @@ def refill(operands, seed):
 
 
 @each_kind
-@each_route
+@each_m
 def test_nothing_is_remembered_by_address(device, kind, m):
     operands = Case("nvfp4", m, 24, 128, w_global_scale="row", **kind).build(device)
     operands.run()
@@ -66,7 +66,7 @@ def test_threads_call_at_once(device, kind, streams):
 
 @pytest.mark.cuda
 @some_kinds
-@each_route
+@each_m
 @each_schedule
 def test_work_is_ordered_on_the_current_stream(kind, m, streams):
     """The inputs arrive late and are wiped at once, so work that strays reads the wrong ones."""
@@ -85,7 +85,7 @@ def test_work_is_ordered_on_the_current_stream(kind, m, streams):
 
 @pytest.mark.cuda
 @each_kind
-@each_route
+@each_m
 @each_schedule
 def test_replay_reads_new_inputs(kind, m, streams):
     operands = long_product(m, kind)
@@ -151,7 +151,7 @@ def test_the_very_first_calls_are_captured(fresh_python, streams):
 
 @pytest.mark.cuda
 @some_kinds
-@each_route
+@each_m
 @each_schedule
 def test_two_graphs_replay_side_by_side(kind, m, streams):
     problems = [long_product(m, kind, seed=seed) for seed in (1, 2)]

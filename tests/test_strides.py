@@ -13,7 +13,7 @@ from vocabulary import (
     each_format,
     each_kind,
     each_layout,
-    each_route,
+    each_m,
     run_into,
     unit,
 )
@@ -89,7 +89,7 @@ def test_typed_inputs(device, view, format):
 
 
 @each_layout
-@each_route
+@each_m
 def test_misaligned_tiled_scales(device, format, layout, m):
     case = Case(format, m, 24, 512, x="packed", w_scale_layout=layout, x_scale_layout=layout)
     operands = case.build(device)
@@ -99,7 +99,7 @@ def test_misaligned_tiled_scales(device, format, layout, m):
 
 
 @each_kind
-@each_route
+@each_m
 @pytest.mark.parametrize("dim", [0, 1])
 def test_expanded_inputs(device, kind, m, dim):
     operands = Case("nvfp4", m, 24, 128, slices=3, bias="row", **kind).build(device)
@@ -111,7 +111,7 @@ def test_expanded_inputs(device, kind, m, dim):
 
 
 @each_view
-@each_route
+@each_m
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_out_is_written_and_its_gaps_are_not(device, view, m, dtype):
     operands = Case("nvfp4", m, 24, 64, slices=2, out_dtype=dtype).build(device)

@@ -27,8 +27,6 @@ GROUPED_AND_GATED = {
     "swiglu": {"gate": "halves"},
     "grouped_swiglu": {"group_sizes": GROUPS, "gate": "gpt-oss"},
 }
-# Back ends choose their route mostly by M.
-ROUTE_MS = (1, 7, 40, 300)
 
 UNIT_CODES = 0x22
 UNIT_SCALE = {"nvfp4": 0x38, "mxfp4": 127}
@@ -36,7 +34,7 @@ SCALE_DTYPE = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 each_layout = pytest.mark.parametrize(("format", "layout"), FORMATS_AND_LAYOUTS)
-each_route = pytest.mark.parametrize("m", ROUTE_MS)
+each_m = pytest.mark.parametrize("m", (1, 7, 40, 300))  # back ends choose a kernel mostly by M
 each_golden_vector = pytest.mark.parametrize(
     "vector",
     [

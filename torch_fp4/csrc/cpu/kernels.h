@@ -30,8 +30,8 @@ constexpr int kTileColumns = 64;
 constexpr int kTileColumnMultiple = 16;  // narrower tiles would waste part of a panel
 
 // One way to compute a product.
-struct Route {
-  // Writes `kSpanElements` floats, in the route's own order: a span of x with its block scales
+struct Method {
+  // Writes `kSpanElements` floats, in the method's own order: a span of x with its block scales
   // applied, padded with zeros.
   void (*expand_x)(const Product&, const Span&, float* values);
   void (*multiply)(const Product&, const Tile&);
@@ -40,7 +40,7 @@ struct Route {
 struct Kernels {
   void (*quantize)(const Quantization&, const Span&);
   void (*dequantize)(const Dequantization&, const Span&);
-  Route direct, blocked;
+  Method direct, blocked;
 };
 
 struct InstructionSet {

@@ -1,5 +1,5 @@
 // Splits a product into tiles. A pass expands some bands of x to float32, then the threads share
-// the tiles of those bands. No sum is split between threads and the route depends on a band's
+// the tiles of those bands. No sum is split between threads and the method depends on a band's
 // height alone, so any thread count gives the same bits.
 #include <algorithm>
 #include <vector>
@@ -52,8 +52,9 @@ class Pass {
     int64_t first_row;  // of the pass
   };
 
-  // The direct route's order of summation depends on the band's height; the blocked one's does not.
-  const Route& route(const Band& band) const {
+  // The direct method's order of summation depends on the band's height; the blocked one's does
+  // not.
+  const Method& method(const Band& band) const {
     const bool direct = band.m_count <= kDirectTileRows && !product_.batch_invariant;
     return direct ? kernels_.direct : kernels_.blocked;
   }
@@ -65,8 +66,8 @@ class Pass {
       const HeldBand& band =
           std::ranges::upper_bound(bands_, span.row, {}, &HeldBand::first_row)[-1];
       const int64_t row = span.row - band.first_row;
-      route(band).expand_x(product_, {band.slice, band.m_begin + row, span.k_begin, span.k_count},
-                           x_of(band) + span.k_begin * band.m_count + row * kSpanElements);
+      method(band).expand_x(product_, {band.slice, band.m_begin + row, span.k_begin, span.k_count},
+                            x_of(band) + span.k_begin * band.m_count + row * kSpanElements);
     });
   }
 
@@ -86,8 +87,8 @@ class Pass {
       const HeldBand& band = bands_[task / tiles_per_band];
       const int64_t n_begin = task % tiles_per_band * columns;
       const int n_count = int(std::min(columns, n - n_begin));
-      route(band).multiply(product_,
-                           {band.slice, band.m_begin, n_begin, band.m_count, n_count, x_of(band)});
+      method(band).multiply(product_,
+                            {band.slice, band.m_begin, n_begin, band.m_count, n_count, x_of(band)});
     });
   }
 
