@@ -34,7 +34,7 @@ SCALE_DTYPE = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 each_layout = pytest.mark.parametrize(("format", "layout"), FORMATS_AND_LAYOUTS)
-each_m = pytest.mark.parametrize("m", (1, 7, 40, 300))  # back ends choose a kernel mostly by M
+each_m = pytest.mark.parametrize("m", [1, 7, 40, 300])  # back ends choose a kernel mostly by M
 each_golden_vector = pytest.mark.parametrize(
     "vector",
     [

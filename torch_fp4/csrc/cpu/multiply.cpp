@@ -52,8 +52,7 @@ class Pass {
     int64_t first_row;  // of the pass
   };
 
-  // The direct method's order of summation depends on the band's height; the blocked one's does
-  // not.
+  // Only the direct method's order of summation depends on the band's height.
   const Method& method(const Band& band) const {
     const bool direct = band.m_count <= kDirectTileRows && !product_.batch_invariant;
     return direct ? kernels_.direct : kernels_.blocked;
