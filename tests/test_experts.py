@@ -62,9 +62,9 @@ def test_an_index_out_of_range_adds_nothing(tokens, device):
     experts = random_experts("nvfp4", device, bias=True)
     x, index, weights = random_inputs(tokens, device)
     index[0, 0], index[0, 2] = -1, experts.num_experts
-    assert (
-        relative_error(experts(x, index, weights), exact_result(experts, x, index, weights)) < 4e-4
-    )
+    expected = exact_result(experts, x, index, weights)
+    weights[0, 0], weights[0, 2] = torch.nan, -torch.inf
+    assert relative_error(experts(x, index, weights), expected) < 4e-4
     assert experts(x[:0], index[:0], weights[:0]).shape == (0, 64)
 
 

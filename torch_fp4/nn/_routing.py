@@ -26,7 +26,10 @@ class Routing(NamedTuple):
 
     def combine(self, y: Tensor, weights: Tensor) -> Tensor:
         """Each token's weighted sum of its rows of y, in float32."""
-        return (y[self.rows] * weights.float().unsqueeze(-1)).sum(1)
+        end = self.offsets[-1] if self.offsets.shape[0] else 0
+        # The rows past the end are zero, but their weights may be NaN.
+        factors = weights.float().where(self.rows < end, 0)
+        return (y[self.rows] * factors.unsqueeze(-1)).sum(1)
 
 
 def route(top_k_index: Tensor, experts: int) -> Routing:
