@@ -118,6 +118,17 @@ def test_one_graph_serves_any_routing_and_weights(tokens, compiled):
     assert relative_error(y, exact_result(experts, *inputs)) < 1e-2
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_exports_for_any_number_of_tokens(strict):
+    experts, shapes = random_experts("nvfp4", "cpu"), [{0: torch.export.Dim("tokens")}] * 3
+    example = tuple(random_inputs(7, "cpu"))
+    exported = torch.export.export(experts, example, dynamic_shapes=shapes, strict=strict).module()
+    for tokens in (1, 2, 200):
+        inputs = random_inputs(tokens, "cpu")
+        assert relative_error(exported(*inputs), exact_result(experts, *inputs)) < 4e-4
+
+
 def test_state():
     def state(experts):
         return {name: (*each.shape, each.dtype) for name, each in experts.state_dict().items()}

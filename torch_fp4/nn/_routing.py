@@ -37,6 +37,11 @@ def route(top_k_index: Tensor, experts: int) -> Routing:
     keys = top_k_index.flatten().long()
     keys = keys.masked_fill(keys < 0, experts).clamp(max=experts)
     is_short = keys.shape[0] <= _MOST_ASSIGNMENTS_COMPARED
+    if torch.compiler.is_exporting():  # one program must serve every number of tokens
+        # It brings sympy, which would slow every import.
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        is_short = statically_known_true(is_short)
     rows, offsets = (_by_comparing if is_short else _by_sorting)(keys, experts)
     return Routing(rows.view(top_k_index.shape), offsets)
 
