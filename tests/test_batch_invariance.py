@@ -126,6 +126,15 @@ def test_the_switch_is_a_call_and_a_context():
     assert not is_invariant()
 
 
+def test_a_context_can_be_entered_again():
+    torch_fp4.batch_invariant(False)
+    context = torch_fp4.batch_invariant()
+    for _ in range(2):
+        with context:
+            assert is_invariant()
+        assert not is_invariant()
+
+
 def test_the_switch_holds_for_every_thread():
     answers = []
     thread = threading.Thread(target=lambda: answers.append(is_invariant()))

@@ -13,10 +13,11 @@ class batch_invariant:
     def __init__(self, enabled: bool = True) -> None:
         if not isinstance(enabled, bool):
             raise TypeError(f"enabled must be True or False, got {type(enabled).__name__}")
+        self._enabled = enabled
         self._previous = _native.library.torch_fp4_set_batch_invariant(enabled)
 
     def __enter__(self) -> None:
-        pass
+        _native.library.torch_fp4_set_batch_invariant(self._enabled)  # it may be entered again
 
     def __exit__(self, *exception: object) -> None:
         _native.library.torch_fp4_set_batch_invariant(self._previous)
