@@ -113,6 +113,12 @@ def test_a_silu_mlp_is_gated_within_the_product(device):
     assert_equal(fused(hidden=x), fused(x))
 
 
+def test_a_fused_mlp_takes_fp8():
+    apart, fused = apart_and_fused(MLP())
+    x = torch.randn(3, 32).to(torch.float8_e4m3fn)
+    assert_equal(fused(x), apart(x))
+
+
 @pytest.mark.parametrize(
     "forward",
     [

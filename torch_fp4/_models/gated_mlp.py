@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from torch_fp4._formats import FLOAT_DTYPES
 from torch_fp4._models.selection import has_hooks
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -74,9 +75,9 @@ class _GatedInProduct(Module):
             for name, child in self._bypassed.items()
         )
         fused = children["gate_up_proj"]
-        if not is_intact or fused.quantize_x:
-            return super().forward(*args, **by_name)
         (x,) = *args, *by_name.values()
+        if not is_intact or fused.quantize_x or x.dtype not in FLOAT_DTYPES:
+            return super().forward(*args, **by_name)
         gated = torch.ops.fp4.swiglu.default(
             x,
             fused.weight,
