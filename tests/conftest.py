@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from torch_fp4 import _native
+from torch_fp4._cli import main
 
 ROOT = Path(__file__).resolve().parent.parent
 GOLDEN = Path(os.environ.get("TORCH_FP4_GOLDEN") or ROOT.parent / "shared" / "golden")
@@ -69,6 +70,21 @@ def load_golden():
     if not GOLDEN.is_dir():
         pytest.skip("other libraries' outputs are not here; TORCH_FP4_GOLDEN names their folder")
     return lambda name, device="cpu": load_file(GOLDEN / f"{name}.safetensors", device=device)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command line in `tmp_path`, and returns its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        try:
+            status = main([*line.split(), *more])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

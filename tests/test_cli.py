@@ -16,7 +16,6 @@ from torch_fp4 import _cpu, _plan
 from torch_fp4._bench import timing, trials
 from torch_fp4._bench.groups import GROUPS, Row
 from torch_fp4._bench.report import Report, Result
-from torch_fp4._cli import main
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
@@ -24,19 +23,9 @@ TINY = "bench --device cpu --shape 2x48x64 1x16x32x3"
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    """Runs a command line in an empty folder, and returns its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
+def cli(cli, monkeypatch):
     monkeypatch.setattr(timing, "_CPU_SAMPLING_SECONDS", 0)
-
-    def run(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
+    return cli
 
 
 @pytest.fixture

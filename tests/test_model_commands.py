@@ -21,7 +21,6 @@ from tiny_models import (
 
 from benchmarks import model_quality
 from torch_fp4 import from_pretrained, quantize_model
-from torch_fp4._cli import main
 
 WORDS = ["unknown", "start", "end", "é", *(f"w{n}" for n in range(4, SIZES["vocab_size"]))]
 
@@ -43,19 +42,10 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(source, tmp_path, monkeypatch, capsys):
-    """Runs a command beside a float model called `float`; gives its status, stdout and stderr."""
+def cli(source, cli, tmp_path):
+    """Commands run beside a float model called `float`."""
     shutil.copytree(source, tmp_path / "float")
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, *more):
-        try:
-            status = main([*line.split(), *more])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
+    return cli
 
 
 def continuation(model, prompt, count):
