@@ -8,13 +8,18 @@ A comment on the line above a block says what else it needs, and the block skips
 
 import os
 import re
+import shlex
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from torch_fp4 import _cli
+
 ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMAND = re.compile(r"^(?:\$ )?python -m torch_fp4 ((?:.*\\\n)*.*)", re.MULTILINE)
 FENCE = re.compile(
     r"^(?: *<!-- needs:(?P<needs>[^\n]*)-->\n+)? *```python\n(?P<code>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
@@ -39,7 +44,7 @@ def blocks_of(text):
 
 def runs():
     """One for each page and each set of needs on it."""
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in PAGES:
         for needs in dict.fromkeys(block.needs for block in blocks_of(page.read_text("utf-8"))):
             marks = [pytest.mark.cuda] if "cuda" in needs else []
             yield pytest.param(page, needs, marks=marks, id="-".join([page.name, *sorted(needs)]))
@@ -56,6 +61,17 @@ def test_examples(page, needs, tmp_path, monkeypatch):
     for block in blocks_of(page.read_text("utf-8")):
         if block.needs <= needs:
             exec(compile(block.source, str(page), "exec"), namespace)
+
+
+def test_command_lines(cli, monkeypatch):
+    """Only `info` is quick and needs nothing, so the others are parsed and not run."""
+    for command in (_cli.bench, _cli.check, _cli.generate, _cli.quantize):
+        monkeypatch.setattr(command, "run", lambda arguments: 0)
+    lines = [line for page in PAGES for line in COMMAND.findall(page.read_text("utf-8"))]
+    assert lines
+    for line in lines:
+        status, _, error = cli("", *shlex.split(line.replace("\\\n", ""), comments=True))
+        assert status == 0, (line, error)
 
 
 def test_blocks_are_found():
