@@ -45,7 +45,7 @@ def ragged_case(kernel: str, format: str) -> Case:
 
 
 def plain_products(kernel: str, in_depth: bool) -> Iterator[Product]:
-    """Not all can be served. What does not depend on the tile is left to one `in_depth`."""
+    """The kernel may not serve them all. `in_depth` adds those that no tile treats differently."""
     for format in FORMATS:
         vary = partial(dataclasses.replace, ragged_case(kernel, format))
         layouts = itertools.cycle(reference.SCALE_LAYOUTS[format])

@@ -57,7 +57,7 @@ class PackedStack:
 def take_stacks(
     tensors: dict[str, Stored], convention: Convention | None
 ) -> dict[str, PackedStack]:
-    """Moves them out of `tensors`. They go by the float weight's name, and are not yet read."""
+    """Moves the stacks out of `tensors`, unread, and returns them by the float weight's name."""
     stacks = {}
     for name, stored in list(tensors.items()):
         if convention is GPT_OSS and name.endswith("_blocks"):

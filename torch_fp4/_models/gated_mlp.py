@@ -48,7 +48,7 @@ def _is_silu(module: Module) -> bool:
 
 
 def is_silu_mlp(mlp: Module) -> bool:
-    """Runs its forward on stand-ins, so one that reads a setting or another child says no."""
+    """Runs the MLP's forward on stand-ins. One that reads a setting or another child fails."""
     if len(inspect.signature(type(mlp).forward).parameters) != 2:
         return False
     children = {name: partial(_call, name) for name in _PROJECTIONS}
@@ -63,7 +63,7 @@ def is_silu_mlp(mlp: Module) -> bool:
 
 
 class _GatedInProduct(Module):
-    """Comes before an MLP's own class. With a forward on each instance, each would be compiled."""
+    """A mixin, because torch.compile would compile a forward set on each instance separately."""
 
     _bypassed: dict[str, Module]
 

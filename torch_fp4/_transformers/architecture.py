@@ -21,8 +21,8 @@ _DROPPED_KEYS = (
     "configuration_files",
     "transformers_weights",
 )
-# Each of these things takes time and memory, before any tensor can contradict the config. Families
-# differ in how the key begins.
+# A model is built before any tensor can contradict its config, so a huge count would exhaust time
+# or memory. These are endings of keys, as each family begins them in its own way.
 _MAX_COUNTS = {
     **dict.fromkeys(("_layers", "_n_layer", "_depth"), 4096),
     **dict.fromkeys(("_experts", "_labels"), 2**16),
@@ -66,7 +66,7 @@ def read_generation_config(folder: Folder) -> GenerationConfig | None:
     settings = folder.read_json(GENERATION_CONFIG)
     try:
         return GenerationConfig.from_dict(settings)
-    except Exception as error:  # as above
+    except Exception as error:  # validators raise errors of any kind
         raise ValueError(f"{folder.path / GENERATION_CONFIG} is not valid: {error}") from error
 
 

@@ -43,7 +43,7 @@ class StoredExperts:
         return next(iter(self.packed.values()))
 
     def empty_module(self, original: Module) -> Experts:
-        """On the meta device. The tensors must fill it, with none left over."""
+        """The module on the meta device. Refuses tensors that do not fill it exactly."""
         try:
             experts = empty_like(FloatExperts.of(original), self.first.format.name, "meta")
         except ValueError as error:
@@ -125,7 +125,7 @@ def take_experts(
     stacks: Mapping[str, PackedStack],
     renaming: Renaming,
 ) -> dict[str, StoredExperts]:
-    """Moves their tensors out of `contents`. They go by their module's name in the model."""
+    """Moves the experts' tensors out of `contents`, and returns them by their module's name."""
     stored: dict[str, StoredExperts] = {}
     for name, stack in stacks.items():
         owner = name.rpartition(".")[0]

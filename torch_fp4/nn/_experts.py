@@ -26,7 +26,7 @@ class Operands(NamedTuple):
 
 
 class Projection(PackedModule):
-    """One projection of every expert. It has a global scale for each row, so all fit in place."""
+    """One projection of every expert. Global scales are per row, so any form loads in place."""
 
     bias: Tensor | None
 

@@ -5,7 +5,7 @@
 namespace fp4::hip {
 namespace {
 
-// Clamping an offset never moves it to the other side of a token that no earlier group has.
+// The first offset above a token is the same one with or without clamping.
 FP4_DEVICE int64_t group_of(const Product& p, int64_t token) {
   int64_t group = 0;
   while (group < p.slices && p.offsets[group] <= token) ++group;

@@ -28,7 +28,7 @@ struct Place {
 
 template <Unit kUnit>
 FP4_DEVICE Place find_place(const Job& job, int tile_tokens) {
-  // Groups leave the last tiles idle, and in runs those would all fall to the last chiplets.
+  // Groups leave the last tiles idle, and renumbering would put all those on the last chiplets.
   const bool grouped = kUnit == Unit::bf16 && job.product.grouped;
   const uint32_t block =
       job.first_block + (grouped ? blockIdx.x : number_by_chiplet(blockIdx.x, job.blocks));

@@ -124,7 +124,7 @@ class WaveTile {
   Floats sums_[kRowGroups][kTokenGroups] = {};
 };
 
-// For rows past the last group, or for none at all.
+// Zeroes a tile of rows past the last group. A spare tile has no rows.
 template <Tile kTile>
 FP4_DEVICE void clear_tile(const Job& job, const Place& place) {
   constexpr int kFours = kTile.rows / 4;
