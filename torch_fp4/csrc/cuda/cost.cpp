@@ -1,6 +1,6 @@
 // How long a plan takes, in microseconds. A kernel has fixed costs, and limits that overlap.
 //
-// The constants are a least-squares fit to the times of every plan for 241 products on an H100.
+// The constants are fitted to the times of competing plans for some 400 products on an H100.
 // Other cards borrow them; only the order of the estimates matters.
 #include <cmath>
 
@@ -18,7 +18,9 @@ double slowest(double a, double b, double c = 0) {
 // rows are more likely one token's, whose experts all differ.
 double active_slices(const Product& p) {
   if (!p.grouped) return p.slices;
-  return p.m <= 8 ? std::min(p.m, p.slices) : p.slices * -std::expm1(-double(p.m) / p.slices);
+  return p.m <= std::clamp<int64_t>(p.slices / 4, 4, 8)
+             ? std::min(p.m, p.slices)
+             : p.slices * -std::expm1(-double(p.m) / p.slices);
 }
 
 // In all slices together.
@@ -40,7 +42,7 @@ double x_pass_us(const Product& p, const Plan& plan, const Card& card) {
   if (!plan.x_pass) return 0;
   const double millions = 1e-6 * slices_of_x(p) * wgmma_token_rows(p) * p.k;
   if (plan.kernel == Kernel::wgmma_fp8)
-    return 2.5 + 1.7 * millions + 0.36 * weight_read_us(p, card);
+    return 3.5 + 1.7 * millions + 0.36 * weight_read_us(p, card);
   // Launched early, a short pass crowds onto the multiprocessors that a like product left idle.
   const int64_t idle = std::max<int64_t>(card.sm_count - plan.blocks, 0);
   const double crowded = plan.kernel == Kernel::mma ? 0 : std::min(90 * millions / (idle + 8), 5.5);
@@ -117,9 +119,11 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
   const double ends =
       waves * (1.6 + 0.034 * results * share + (teams > 1 ? 0.012 * results * teams : 0));
   const double exchange = plan.k_split > 1 ? 0.46 + 0.15 * results * (1 - share) : 0;
+  // The widest grouped tile has few warps to hide behind when it shrinks.
+  const double shrunk = p.grouped && tokens < 0.7 * plan.tile.tokens && rows == 128 ? 1.12 : 1;
   // Sharing saves power, which limits only long products.
   const double sharing = !plan.share_x ? 1 : exact_waves > 2 ? 0.98 : 1.01;
-  return sharing * (slowest(multiply, copy, weight_read_us(p, card)) + ends + exchange);
+  return shrunk * sharing * (slowest(multiply, copy, weight_read_us(p, card)) + ends + exchange);
 }
 
 }  // namespace

@@ -72,10 +72,12 @@ struct FloatPiece {
     const uint8_t* start = row + first_k * (bits_per_element(kDtype) / 8);
     const bool present[2] = {first_k < k, first_k + kPiece / 2 < k};
 #pragma unroll
-    for (int i = 0; i < kWords; i += 4) {
-      const uint4 v = present[2 * i / kWords] ? load<uint4>(start + 4 * i) : uint4{};
-      words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
-    }
+    for (int i = 0; i < kWords / 4; ++i)
+      set_chunk(i, present[8 * i / kWords] ? load<uint4>(start + 16 * i) : uint4{});
+  }
+
+  FP4_DEVICE void set_chunk(int i, uint4 v) {
+    words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
   }
 
   FP4_DEVICE float operator[](int i) const {
@@ -115,11 +117,7 @@ FP4_DEVICE FloatPiece<Dtype::bfloat16> load_staggered(LoadChunk load_chunk) {
   const int turn = threadIdx.x / 2 % 4;
   FloatPiece<Dtype::bfloat16> x;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint4 v = load_chunk(16 * (i ^ turn));
-    x.words[4 * i] = v.x, x.words[4 * i + 1] = v.y, x.words[4 * i + 2] = v.z,
-                x.words[4 * i + 3] = v.w;
-  }
+  for (int i = 0; i < 4; ++i) x.set_chunk(i, load_chunk(16 * (i ^ turn)));
 #pragma unroll
   for (int bit = 1; bit < 4; bit *= 2) {
 #pragma unroll

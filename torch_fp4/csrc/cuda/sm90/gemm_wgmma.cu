@@ -12,31 +12,23 @@ namespace fp4::cuda {
 namespace sm90 {
 namespace {
 
-template <Format kFormat>
-class WordOrderDecoder {
- public:
-  FP4_DEVICE explicit WordOrderDecoder(const uint32_t (&bytes)[2]) : scales_(bytes) {}
-
+struct WordOrderCodes : OwnPieces {
   // A word fills two steps.
-  template <int kBatch>
-  FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) {
-    if (first_step == 0) codes_.load(codes);
+  template <Format kFormat, int kBatch>
+  FP4_DEVICE void decode(const PieceScales<kFormat>& scales, int first_step,
+                         uint32_t (&a)[kBatch][4]) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
       for (int j = 0; j < kBatch; j += 2) {
-        const int word = (first_step + j) / 2;
+        const int index = (first_step + j) / 2;
         Pair pairs[4];
-        decode_word(codes_.word(row, word), scales_.of_word(row, word), pairs);
+        decode_word(word(row, index), scales.of_word(row, index), pairs);
 #pragma unroll
         for (int i = 0; i < 4; ++i) a[j + i / 2][i % 2 * 2 + row] = pairs[i];
       }
     }
   }
-
- private:
-  PieceScales<kFormat> scales_;
-  OwnPieces codes_;
 };
 
 constexpr int kPassThreads = 64;
@@ -85,7 +77,7 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
 
 void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
   using namespace sm90;
-  launch_bfloat16<Kernel::wgmma, kWgmmaTiles, kWgmmaGroupedTiles, WordOrderDecoder>(
+  launch_bfloat16<Kernel::wgmma, kWgmmaTiles, kWgmmaGroupedTiles, WordOrderCodes>(
       p, reorder_x(p, scratch, queue), plan, queue);
 }
 

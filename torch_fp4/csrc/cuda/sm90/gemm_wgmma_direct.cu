@@ -8,22 +8,23 @@ namespace fp4::cuda {
 namespace sm90 {
 namespace {
 
-template <Format kFormat>
-class MemoryOrderDecoder {
+class MemoryOrderCodes {
  public:
-  FP4_DEVICE explicit MemoryOrderDecoder(const uint32_t (&bytes)[2]) : own_scales_(bytes) {}
+  // All four pieces would take too many registers, so each is loaded in its turn.
+  FP4_DEVICE void load(uint32_t codes) { codes_ = codes; }
 
-  template <int kBatch>
-  FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) const {
+  template <Format kFormat, int kBatch>
+  FP4_DEVICE void decode(const PieceScales<kFormat>& own_scales, int first_step,
+                         uint32_t (&a)[kBatch][4]) const {
 #pragma unroll
     for (int j = 0; j < kBatch; j += 2) {
       const int piece = (first_step + j) / 2;
-      PieceScales<kFormat> scales = own_scales_;
+      PieceScales<kFormat> scales = own_scales;
 #pragma unroll
       for (Pair& pair : scales.pairs) pair = __shfl_sync(kAllLanes, pair, piece, 4);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const uint4 v = load_codes(codes, row, piece);
+        const uint4 v = load_codes(codes_, row, piece);
         const int byte = threadIdx.x % 4;
         decode_bytes(v.x, v.y, byte, scales.of_word(row, 0), a[j][row], a[j][2 + row]);
         decode_bytes(v.z, v.w, byte, scales.of_word(row, 2), a[j + 1][row], a[j + 1][2 + row]);
@@ -32,7 +33,7 @@ class MemoryOrderDecoder {
   }
 
  private:
-  PieceScales<kFormat> own_scales_;
+  uint32_t codes_;
 };
 
 }  // namespace
@@ -41,7 +42,7 @@ class MemoryOrderDecoder {
 void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue) {
   using namespace sm90;
   launch_bfloat16<Kernel::wgmma_direct, kWgmmaDirectTiles, kWgmmaDirectGroupedTiles,
-                  MemoryOrderDecoder>(p, {p.x, p.m, 2 * p.k}, plan, queue);
+                  MemoryOrderCodes>(p, {p.x, p.m, 2 * p.k}, plan, queue);
 }
 
 }  // namespace fp4::cuda

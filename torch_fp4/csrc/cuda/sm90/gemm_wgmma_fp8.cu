@@ -1,8 +1,9 @@
 // MXFP4 weights times MXFP4 or FP8 tokens on the FP8 tensor cores, which are the limit.
 //
 // An MXFP4 value is exact in E5M2 once its scale is taken relative to the largest in its row. A
-// first pass finds those largest scales, moves them into the global scales, and writes x in the
-// order of k that lets a lane decode whole blocks. The FP8 tensor cores keep only some 14 bits of
+// first pass finds those largest scales and moves them into the global scales. It writes how far
+// each block drops below them, and x in the order of k that lets a lane decode whole blocks.
+// The FP8 tensor cores keep only some 14 bits of
 // a running sum, so the main loop adds their sums into float32 at short intervals.
 #include "cuda/common/activations.cuh"
 #include "cuda/kernels.cuh"
@@ -21,6 +22,7 @@ constexpr int kLargestDrop = 26;
 // The eight magnitudes of one block as E5M2 bytes, for prmt to look up.
 class BlockTable {
  public:
+  BlockTable() = default;
   // `drop` is how many binades the block's scale lies below the row's largest.
   FP4_DEVICE explicit BlockTable(uint32_t drop) {
     constexpr uint32_t kLowBinade = 0x04040400, kHighBinade = 0x04040404;
@@ -41,12 +43,22 @@ class BlockTable {
   uint32_t low_, high_;
 };
 
+// Every block's drop as a byte, [slices, stages, rows, 4], so that a tile's stage is one run.
+struct Drops {
+  uint32_t* words;
+  int stages, rows;  // rows are padded to whole pairs of tiles
+
+  FP4_DEVICE uint32_t* at(int slice, int stage, int row) const {
+    return words + (int64_t(slice) * stages + stage) * rows + row;
+  }
+};
+
 // Scratch memory that the first pass fills.
 struct Prepared {
   uint8_t* x;        // [slices, m, k rounded up to a stage]
   float* x_factors;  // [slices, m]
   float* w_factors;  // [slices, n]
-  uint8_t* w_tops;   // [slices, n]: the largest scale bytes
+  Drops drops;
 };
 
 constexpr int kPassWarps = 4;
@@ -70,15 +82,24 @@ FP4_DEVICE float row_factor(uint32_t top, float global_scale) {
   return decode_e8m0(top) / (1 << kTopScaleLog2) * global_scale;
 }
 
-// Eight lanes to a row.
+// Eight lanes to a row. Padding rows repeat the last one, and blocks past the end count as zeros.
 FP4_DEVICE void prepare_weight_rows(const Product& p, const Prepared& out, uint32_t first_row) {
-  const uint32_t n = p.n, row = min(first_row + threadIdx.x / 8, uint32_t(p.slices) * n - 1);
-  uint32_t top = largest_scale(p, p.w, row / n, row % n, threadIdx.x % 8, 8);
+  const uint32_t slice = first_row / out.drops.rows,
+                 padded_row = first_row % out.drops.rows + threadIdx.x / 8;
+  const int row = min(padded_row, uint32_t(p.n) - 1), member = threadIdx.x % 8;
+  uint32_t top = largest_scale(p, p.w, slice, row, member, 8);
 #pragma unroll
   for (int lanes = 1; lanes < 8; lanes *= 2) top = max(top, __shfl_xor_sync(kAllLanes, top, lanes));
-  if (threadIdx.x % 8 == 0) {
-    out.w_tops[row] = top;
-    out.w_factors[row] = row_factor(top, p.w.global_scale.at(row / n, row % n));
+  if (member == 0 && padded_row < p.n)
+    out.w_factors[slice * p.n + row] = row_factor(top, p.w.global_scale.at(slice, row));
+#pragma unroll 1
+  for (int stage = member; stage < out.drops.stages; stage += 8) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0, block = 4 * stage; i < 4; ++i, ++block)
+      word |= (block < p.k / kPiece ? top - load<uint8_t>(&p.w.scales.at(slice, row, block)) : 0xFF)
+              << 8 * i;
+    *out.drops.at(slice, stage, padded_row) = word;
   }
 }
 
@@ -169,14 +190,15 @@ __global__ void __launch_bounds__(kPassThreads, kRounded || bits_per_element(kDt
 }
 
 Prepared prepare(const Product& p, Scratch& scratch, const Queue& queue) {
-  const int64_t tokens = p.slices * p.m, rows = p.slices * p.n;
-  const int64_t x_bytes = tokens * round_up(p.k, kWgmmaStageK);
+  const int64_t tokens = p.slices * p.m, stages = ceil_div(p.k, kWgmmaStageK),
+                rows = round_up(p.n, 256);
+  const int64_t x_bytes = tokens * stages * kWgmmaStageK, words = p.slices * stages * rows;
   Prepared out;
-  out.x = static_cast<uint8_t*>(scratch.allocate(x_bytes + sizeof(float) * (tokens + rows) + rows));
-  out.x_factors = reinterpret_cast<float*>(out.x + x_bytes);
+  out.x = static_cast<uint8_t*>(scratch.allocate(x_bytes + 4 * (words + tokens + p.slices * p.n)));
+  out.drops = {reinterpret_cast<uint32_t*>(out.x + x_bytes), int(stages), int(rows)};
+  out.x_factors = reinterpret_cast<float*>(out.drops.words + words);
   out.w_factors = out.x_factors + tokens;
-  out.w_tops = reinterpret_cast<uint8_t*>(out.w_factors + rows);
-  const uint32_t weight_blocks = ceil_div(rows, kPassRows);
+  const uint32_t weight_blocks = p.slices * rows / kPassRows;
   const Grid grid = {dim3(weight_blocks + tokens), kPassThreads};
   if (source_of(p) == Source::rounded) {
     launch<prepare_kernel<Dtype::bfloat16, true>>(queue, grid, p, out, weight_blocks);
@@ -190,13 +212,23 @@ Prepared prepare(const Product& p, Scratch& scratch, const Queue& queue) {
 
 class TableDecoder {
  public:
-  FP4_DEVICE TableDecoder(const uint32_t (&tops)[2], const uint32_t (&bytes)[2])
-      : tables_{BlockTable(tops[0] - bytes[0]), BlockTable(tops[1] - bytes[1])} {}
+  // The distance from a lane's codes to its drops.
+  FP4_DEVICE explicit TableDecoder(uint32_t to_drops) : to_drops_(to_drops) {}
+
+  FP4_DEVICE void load(uint32_t codes) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      drops_[row] = load_shared_bytes<1>(codes + to_drops_ + 4 * row);
+    codes_.load(codes);
+  }
+
+  FP4_DEVICE void begin(int) {
+    tables_[0] = BlockTable(drops_[0]), tables_[1] = BlockTable(drops_[1]);
+  }
 
   // A word fills one step.
   template <int kBatch>
-  FP4_DEVICE void operator()(uint32_t codes, int first_step, uint32_t (&a)[kBatch][4]) {
-    if (first_step == 0) codes_.load(codes);
+  FP4_DEVICE void operator()(int first_step, uint32_t (&a)[kBatch][4]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
@@ -206,6 +238,7 @@ class TableDecoder {
   }
 
  private:
+  uint32_t to_drops_, drops_[2];
   BlockTable tables_[2];
   OwnPieces codes_;
 };
@@ -214,32 +247,25 @@ template <Tokens kType, class TileShape>
 class Fp8Math {
  public:
   using S = TileShape;
-  using Scales = ScaleStream<kMxfp4, S>;
-  struct Arguments {
-    const uint8_t* w_tops;
-  };
+  using Arguments = Drops;
   static constexpr float kCorrection = 1;
 
-  static FP4_DEVICE void accumulate(const Product& p, const Arguments& arguments, const Work& work,
-                                    RingReader<S>& ring, Scales& scales,
-                                    float (&sums)[S::kTokens / 8][4]) {
+  FP4_DEVICE Fp8Math(const Product&, const Drops&, const Work&) { wait_for_previous_kernel(); }
+
+  FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring,
+                             float (&sums)[S::kTokens / 8][4]) const {
     // Stages between additions in float32. The relative error is then 3.5e-4 for E4M3 tokens, and
     // at most that for MXFP4 ones, whose products have fewer bits to lose.
     constexpr int kInterval = kType == Tokens::e4m3 ? 4 : 8;
-    uint32_t tops[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int index = min(work.first_row + int(S::own_row()) + row, int(p.n) - 1);
-      tops[row] = load<uint8_t>(arguments.w_tops + work.slice() * p.n + index);
-    }
+    TableDecoder decoder(
+        materialize(S::kScalesOffset + 4 * S::own_row() + threadIdx.x % 4 - ring.own_codes));
     // Warpgroups pause at different times, so that the tensor cores always have work.
     int length = warp_uniform(kInterval >> threadIdx.x / kGroupThreads);
     for (int first = work.first_stage; first < work.end_stage;
          first += length, length = kInterval) {
       float short_sums[S::kTokens / 8][4];
-      multiply_stages<kType, 2, true>(
-          ring, scales, first, min(first + length, work.end_stage),
-          [&](const uint32_t (&bytes)[2]) { return TableDecoder(tops, bytes); }, short_sums);
+      multiply_stages<kType, 2, true>(ring, first, min(first + length, work.end_stage), decoder,
+                                      short_sums);
 #pragma unroll
       for (int i = 0; i < S::kTokens / 2; ++i) sums[i / 4][i % 4] += short_sums[i / 4][i % 4];
     }
@@ -261,9 +287,9 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
   with_tile<kWgmmaFp8Tiles>(plan.tile, [&](auto rows, auto tokens) {
     using S = Shape<Kernel::wgmma_fp8, rows(), tokens()>;
     if (p.x.dtype == Dtype::e4m3) {
-      launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, {prepared.w_tops}, queue);
+      launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, prepared.drops, queue);
     } else {
-      launch_pipeline<Fp8Math<Tokens::e5m2, S>>(ready, x, plan, {prepared.w_tops}, queue);
+      launch_pipeline<Fp8Math<Tokens::e5m2, S>>(ready, x, plan, prepared.drops, queue);
     }
   });
 }

@@ -8,25 +8,33 @@
 
 namespace fp4::cuda::sm90 {
 
-// Multiplies this team's stages from `first` to before `end`, whose first scales are requested.
-// `make_decoder(scale bytes)` gives an object whose call `(codes, step, a)` fills the fragments
-// of kBatch steps. With kOverwrite the sums start afresh.
-template <Tokens kType, int kBatch, bool kOverwrite, class S, class Scales, class MakeDecoder,
-          int kFragments>
-FP4_DEVICE void multiply_stages(RingReader<S>& ring, Scales& scales, int first, int end,
-                                MakeDecoder make_decoder, float (&sums)[kFragments][4]) {
+// Multiplies this team's stages from `first` to before `end`; with kOverwrite the sums start
+// afresh. The decoder can `begin(i)` stage i, `load(codes)` it, and then fill the fragments of
+// kBatch steps.
+template <Tokens kType, int kBatch, bool kOverwrite, class S, class Decoder, int kFragments>
+FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder& decoder,
+                                float (&sums)[kFragments][4]) {
   constexpr int kSteps = 4 * S::kTokenBoxes;
-  uint32_t ticket = 0;
   static_assert(kSteps >= 2 * kBatch, "one batch is decoded while the one before it multiplies");
+  // FP8 stages are so short that a warp must not wait for shared memory.
+  constexpr bool kLoadsAhead = kType != Tokens::bfloat16;
+  uint32_t ticket = 0, next_ticket, next_stage;
+  const auto load_next = [&] {
+    next_stage = ring.acquire(next_ticket);
+    decoder.load(next_stage + ring.own_codes);
+  };
+  if (kLoadsAhead) load_next();
 #pragma unroll 1
   for (int i = first; i < end; i += S::kTeams) {
-    auto decode = make_decoder(scales.bytes);
-    scales.request(i + S::kTeams);
-    const uint32_t previous = ticket, stage = ring.acquire(ticket);
+    decoder.begin(i);
+    if (!kLoadsAhead) load_next();
+    const uint32_t stage = next_stage, previous = ticket;
+    ticket = next_ticket;
 #pragma unroll
     for (int step = 0; step < kSteps; step += kBatch) {
       uint32_t a[kBatch][4];
-      decode(stage + ring.own_codes, step, a);
+      decoder(step, a);
+      if (kLoadsAhead && step + kBatch == kSteps && i + S::kTeams < end) load_next();
       begin_wgmmas();
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
@@ -44,28 +52,50 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, Scales& scales, int first, 
   ring.release(ticket, first < end);
 }
 
-// Both bfloat16 kernels; they differ in their decoder.
-template <Format kFormat, class TileShape, template <Format> class Decoder>
+// Four steps at a time where registers allow it. The assembler holds each loop's last batch in
+// registers throughout the kernel, so of a grouped kernel's loops only the likeliest gets four.
+template <class S>
+constexpr int batch_for(int fragments) {
+  const int likeliest = S::kGrouped && S::kTokens <= 64 ? S::kStripTokens / 8 : S::kFragments;
+  const int needed = S::kGrouped || (S::kReadsAllPieces && S::kTeams == 1) ? 96 : 80;
+  return fragments == likeliest && S::kConsumerRegisters - 4 * fragments >= needed ? 4 : 2;
+}
+
+// The bfloat16 kernels. They differ in `Codes`, which loads and decodes a lane's part of a stage.
+template <Format kFormat, class TileShape, class Codes>
 class Bfloat16Math {
  public:
   using S = TileShape;
-  using Scales = ScaleStream<kFormat, S>;
-  struct Arguments {};
+  using Arguments = ScaleSteps;
   static constexpr float kCorrection = kSumCorrection<kFormat>;
 
-  template <int kFragments>
-  static FP4_DEVICE void accumulate(const Product&, const Arguments&, const Work& work,
-                                    RingReader<S>& ring, Scales& scales,
-                                    float (&sums)[kFragments][4]) {
-    // The assembler holds each loop's last batch in registers throughout the kernel.
-    constexpr bool kIsUsual =
-        kFragments == S::kFragments ? !S::kGrouped || S::kTokens > 64 : kFragments == 2;
-    constexpr int kBatch =
-        kIsUsual && S::kConsumerRegisters - 4 * kFragments >= (S::kGrouped ? 96 : 80) ? 4 : 2;
-    multiply_stages<Tokens::bfloat16, kBatch, false>(
-        ring, scales, work.first_stage + S::team(), work.end_stage,
-        [](const uint32_t (&bytes)[2]) { return Decoder<kFormat>(bytes); }, sums);
+  // Waits for the previous kernel.
+  FP4_DEVICE Bfloat16Math(const Product& p, const ScaleSteps& steps, const Work& work)
+      : stream_(p, steps, work) {
+    wait_for_previous_kernel();
+    stream_.request(work.first_stage + S::team());
   }
+
+  template <int kFragments>
+  FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring, float (&sums)[kFragments][4]) {
+    multiply_stages<Tokens::bfloat16, batch_for<S>(kFragments), false>(
+        ring, work.first_stage + S::team(), work.end_stage, *this, sums);
+  }
+
+  FP4_DEVICE void begin(int stage) {
+    scales_ = PieceScales<kFormat>(stream_.bytes);
+    stream_.request(stage + S::kTeams);
+  }
+  FP4_DEVICE void load(uint32_t codes) { codes_.load(codes); }
+  template <int kBatch>
+  FP4_DEVICE void operator()(int first_step, uint32_t (&a)[kBatch][4]) const {
+    codes_.decode(scales_, first_step, a);
+  }
+
+ private:
+  ScaleStream<kFormat, S> stream_;
+  PieceScales<kFormat> scales_;
+  Codes codes_;
 };
 
 }  // namespace fp4::cuda::sm90

@@ -15,7 +15,6 @@ template <class MathArguments>
 struct Parameters {
   BoxSource w, x;
   Schedule schedule;
-  ScaleSteps scale_steps;
   int stages_in_flight;
   MathArguments math;
   Product p;
@@ -36,6 +35,9 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, RingWriter<S
     const uint32_t stage = ring.claim(strips, in.stages_in_flight, barrier);
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
+    if constexpr (S::kScaleBytes > 0)
+      copy_bytes(stage + S::kScalesOffset, barrier, in.math.at(work.slice(), i, work.first_row),
+                 S::kScaleBytes);
 #pragma unroll 1
     for (int strip = 0, token = own_tokens; strip < strips; ++strip, token += S::kStripTokens) {
 #pragma unroll
@@ -93,13 +95,11 @@ FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, co
   if constexpr (kStrips < S::kStrips) {
     if (work.strips > kStrips) return multiply_tile<Math, 2 * kStrips>(in, work, ring, shared);
   }
-  typename Math::Scales scales(in.p, in.scale_steps, work);
-  wait_for_previous_kernel();
-  scales.request(work.first_stage + S::team());
+  Math math(in.p, in.math, work);
   const FragmentStore<S::kScalesTokens> store(in.p, work.group, work.first_row + S::own_row(),
                                               Math::kCorrection);
   float sums[kStrips * S::kStripTokens / 8][4] = {};
-  Math::accumulate(in.p, in.math, work, ring, scales, sums);
+  math.accumulate(work, ring, sums);
 
   const int parts_log2 = S::kTakesParts ? in.schedule.parts_log2 : 0;
   const int count = fold_parts(sums, parts_log2);
@@ -166,7 +166,6 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
       make_box_source(x.operand, {slices_of_x(p), x.rows, x.bytes},
                       S::kStripTokens / schedule.sharers, kTokenBoxBytes),
       schedule,
-      ScaleSteps(p),
       stages_in_flight<S>(p, plan),
       arguments,
       p};
@@ -176,14 +175,13 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
 }
 
 // Both bfloat16 kernels.
-template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles,
-          template <Format> class Decoder>
+template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles, class Codes>
 void launch_bfloat16(const Product& p, const TokenRows& x, const Plan& plan, const Queue& queue) {
   const auto launch_tile = [&](auto grouped) {
     return [&](auto rows, auto tokens) {
       using S = Shape<kKernel, rows(), tokens(), decltype(grouped)::value>;
       with_format(p.format, [&](auto format) {
-        launch_pipeline<Bfloat16Math<format(), S, Decoder>>(p, x, plan, {}, queue);
+        launch_pipeline<Bfloat16Math<format(), S, Codes>>(p, x, plan, ScaleSteps(p), queue);
       });
     };
   };

@@ -35,8 +35,11 @@ struct Shape {
   static constexpr int kTokenBoxes = kKernel == Kernel::wgmma_fp8 ? 1 : 2;
   static constexpr int kTokenBoxSize = kTokens * kTokenBoxBytes;
   static constexpr int kCodesOffset = kTokenBoxes * kTokenBoxSize;
-  static constexpr int kStageBytes = kCodesOffset + kRows * kCodeBoxBytes;
-  // The scales pass through L1, which gets what shared memory leaves: 60 KB, or 28 at a pinch.
+  // Only scales that a first pass has laid out can come through the ring.
+  static constexpr int kScalesOffset = kCodesOffset + kRows * kCodeBoxBytes;
+  static constexpr int kScaleBytes = kKernel == Kernel::wgmma_fp8 ? 4 * kRows : 0;
+  static constexpr int kStageBytes = round_up(kScalesOffset + kScaleBytes, 1024);
+  // Other scales pass through L1, which gets what shared memory leaves: 60 KB, or 28 at a pinch.
   static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
   static constexpr int kStages = std::min(kRoom / kStageBytes, 12) / kTeams * kTeams;
   static constexpr int kRingBytes = kStages * kStageBytes;
@@ -44,10 +47,10 @@ struct Shape {
   // reduction.
   static constexpr int kInboxBarriers = kRingBytes + 16 * kStages;
   static constexpr int kSharedBytes = kInboxBarriers + 8 * kConsumers / kWarpSize;
-  static_assert(kStages >= 3 && kStages >= 2 * kTeams && kStageBytes % 1024 == 0);
+  static_assert(kStages >= 3 && kStages >= 2 * kTeams);
 
   // The producer's warpgroup hands most of its registers to the consumers.
-  static constexpr int kProducerRegisters = 32;
+  static constexpr int kProducerRegisters = kKernel == Kernel::wgmma_fp8 ? 24 : 32;
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
       std::min((kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8, 240);
@@ -134,7 +137,7 @@ class RingWriter : RingCursor<S> {
     wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
     const int missing = (S::kStrips - strips) * (S::kCodesOffset / S::kStrips);
     barrier = this->full(this->slot_);
-    if (is_elected()) arrive_expecting(barrier, S::kStageBytes - missing);
+    if (is_elected()) arrive_expecting(barrier, S::kScalesOffset + S::kScaleBytes - missing);
     return this->advance();
   }
 };

@@ -83,6 +83,7 @@ struct PieceScales {
   static constexpr int kPairs = kScalesPerPiece<kFormat>;
   Pair pairs[kPairs];
 
+  PieceScales() = default;
   FP4_DEVICE explicit PieceScales(const uint32_t (&bytes)[2]) {
     if constexpr (kPairs == 1) {
       pairs[0] = decode_scales<kFormat>(bytes[0] + (bytes[1] << 8));

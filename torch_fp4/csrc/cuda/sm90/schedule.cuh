@@ -24,7 +24,7 @@ class Schedule {
         parts_log2(log2_of(parts)),
         stages_(ceil_div(p.k, kWgmmaStageK)),
         row_tiles_(ceil_div(p.n, sharers * plan.tile.rows)),
-        panel_width_(panel_width(ceil_div(token_rows, plan.tile.tokens), plan.tile)),
+        panel_width_(panel_width(ceil_div(token_rows, plan.tile.tokens), plan)),
         panels_(ceil_div(token_rows, plan.tile.tokens) / panel_width_.value),
         tiles_(p.slices * panels_.value * row_tiles_.value * panel_width_.value) {}
 
@@ -81,8 +81,9 @@ class Schedule {
   }
 
   // Blocks that run together share a panel of tokens and a run of rows, so both stay in L2.
-  static int panel_width(int64_t token_tiles, Tile tile) {
-    int width = std::min<int64_t>(1024 / tile.tokens, token_tiles);
+  static int panel_width(int64_t token_tiles, const Plan& plan) {
+    int width = std::min<int64_t>(
+        (plan.kernel == Kernel::wgmma_fp8 ? 2048 : 1024) / plan.tile.tokens, token_tiles);
     while (token_tiles % width != 0) --width;
     return width;
   }
