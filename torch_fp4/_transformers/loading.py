@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,14 +63,13 @@ def load_model(
     # Tensors on their way to a GPU, or to be quantised or split, need no memory here.
     is_passing = declaration is None or device.type != "cpu" or parallelize is not None
     weights = _Weights(open_shards(folder, mapped=is_passing), declaration, quantize_x)
-    dtype = dtype or config.dtype or _stored_dtype(weights.state.values())
     model = _build(
         model_class,
         folder,
         weights,
         config=config,
         generation_config=generation_config,
-        dtype=dtype,
+        dtype=dtype or config.dtype or _stored_dtype(weights.state.values()),
     )
     model.name_or_path = model.config.name_or_path = folder.name
     attach_quantizer(model)
@@ -125,7 +124,7 @@ def _build(
 ) -> PreTrainedModel:
     """Runs transformers' loader, and names the checkpoint in what goes wrong."""
     try:
-        outcome: Any = model_class.from_pretrained(
+        outcome = model_class.from_pretrained(
             None,
             state_dict=weights.state,
             # transformers deep-copies this, and with a bound method would copy the weights too.
@@ -144,8 +143,7 @@ def _build(
             # Only transformers knows the shapes of the tensors that it stacks or splits.
             raise ValueError(f"the tensors of {folder.name} do not load: {error}") from error
         raise
-    model: PreTrainedModel
-    model, report = outcome
+    model, report = cast(tuple[PreTrainedModel, dict[str, Any]], outcome)
     # transformers would fill these with random numbers.
     if missing := sorted(report["missing_keys"]):
         others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
