@@ -96,6 +96,41 @@ FP4_DEVICE void set_aside(float (&sums)[kRowTiles][kTokenTiles][4], bool has_ear
   }
 }
 
+// Each warp finishes a share of one row tile.
+template <int kRowTiles, int kTokenTiles, class Store>
+FP4_DEVICE void add_up_and_store(const float4* partial_sums, const Store& store,
+                                 int64_t first_token) {
+  constexpr int kFragments = kRowTiles * kTokenTiles;
+  const uint32_t warp = threadIdx.y, warps = blockDim.y;
+#pragma unroll 1
+  for (uint32_t j = warp / kRowTiles; j < kTokenTiles; j += warps / kRowTiles) {
+    const float4* terms =
+        partial_sums + (warp % kRowTiles * kTokenTiles + j) * kWarpSize + threadIdx.x;
+    float total[1][4] = {};
+#pragma unroll 4
+    for (int other = 0; other < warps; ++other) {
+      const float4 v = terms[other * kFragments * kWarpSize];
+      total[0][0] += v.x, total[0][1] += v.y, total[0][2] += v.z, total[0][3] += v.w;
+    }
+    store(first_token + 8 * j, total);
+  }
+}
+
+// The grid covers the worst routing. Blocks to spare zero the rows past the last group, and
+// return false.
+template <int kTokens>
+FP4_DEVICE bool find_group(const Parameters& in, int64_t token_tile, Group& group,
+                           int64_t& first_token) {
+  wait_for_previous_kernel();
+  TokenTiles tiles(in.p, log2_of(kTokens));
+  if (int first; tiles.find(token_tile, group, first)) return first_token = first, true;
+  const int64_t used = tiles.count(), threads = threads_in_block();
+  const int64_t block = (token_tile - used) * gridDim.x + blockIdx.x;
+  tiles.zero_rest(block * threads + thread_in_block(),
+                  (in.token_tiles - used) * gridDim.x * threads);
+  return false;
+}
+
 template <Source kSource, int kRowTiles, int kTokenTiles>
 constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}, kSource) * kWarpSize;
 
@@ -119,19 +154,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   const int64_t token_tile = in.first_token_tile + blockIdx.y;
   Group group = whole_slice(p, in.first_slice + blockIdx.z);
   int64_t first_token = token_tile * 8 * kTokenTiles;
-  if (p.grouped) {
-    wait_for_previous_kernel();
-    int first;
-    TokenTiles tiles(p, log2_of(8 * kTokenTiles));
-    if (!tiles.find(token_tile, group, first)) {
-      // If there are rows past the last group, the grid has blocks to spare for them.
-      const int64_t used = tiles.count(), threads = warps * kWarpSize;
-      const int64_t block = (token_tile - used) * gridDim.x + blockIdx.x;
-      return tiles.zero_rest(block * threads + warp * kWarpSize + threadIdx.x,
-                             (in.token_tiles - used) * gridDim.x * threads);
-    }
-    first_token = first;
-  }
+  if (p.grouped && !find_group<8 * kTokenTiles>(in, token_tile, group, first_token)) return;
 
   int64_t k = warp * kMmaWarpK + member * kPiece;
   const WeightRows<kFormat, kRowTiles> rows(in, group.slice, first_row);
@@ -142,7 +165,6 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
 
   PackedPiece w[kRowTiles][2];
   rows.load_pieces(first_piece, w);
-  // Each warp finishes a share of one row tile.
   const FragmentStore<kSource != Source::wide> store(p, group, first_row + warp % kRowTiles * 16,
                                                      kSumCorrection<kFormat>);
 
@@ -169,18 +191,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
     rows.load_pieces(PieceOffsets<kFormat>(p.w, k, p.k), w);
   }
   __syncthreads();
-#pragma unroll 1
-  for (uint32_t j = warp / kRowTiles; j < kTokenTiles; j += warps / kRowTiles) {
-    const float4* terms =
-        partial_sums + (warp % kRowTiles * kTokenTiles + j) * kWarpSize + threadIdx.x;
-    float total[1][4] = {};
-#pragma unroll 4
-    for (int other = 0; other < warps; ++other) {
-      const float4 v = terms[other * kFragments * kWarpSize];
-      total[0][0] += v.x, total[0][1] += v.y, total[0][2] += v.z, total[0][3] += v.w;
-    }
-    store(first_token + 8 * j + 2 * member, total);
-  }
+  add_up_and_store<kRowTiles, kTokenTiles>(partial_sums, store, first_token + 2 * member);
 }
 
 void launch_tile(const Parameters& in, Tile tile, const Grid& grid, const Queue& queue) {

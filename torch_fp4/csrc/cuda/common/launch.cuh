@@ -33,18 +33,19 @@ struct Grid {
   int cluster = 1;
 };
 
+constexpr int kMostSharedBytes = 227 * 1024;  // on Hopper, whose kernels alone take over 48 KB
 constexpr int64_t kMaxBlocks = (1ll << 31) - 1;
 
 // The kernel must call wait_for_previous_kernel() before it touches global memory.
 template <auto kKernel, class... Arguments>
 void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
   if (grid.shared_bytes > 48 * 1024) {
-    // Raised once per device, to Hopper's most. The kernels that need it have no static shared
-    // memory.
+    // Raised once per device. The kernels that need it have no static shared memory.
     static std::atomic<uint64_t> raised;
     const uint64_t bit = queue.device < 64 ? 1ull << queue.device : 0;
     if (!(raised.load() & bit)) {
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 227 * 1024),
+      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 kMostSharedBytes),
             "reserve shared memory");
       raised |= bit;
     }

@@ -27,6 +27,14 @@ FP4_DEVICE void take_registers() {
 
 // All addresses of type uint32_t are in shared memory.
 
+constexpr int kBarrierBytes = 8;
+
+// Some of a block's warps wait for each other.
+template <int kThreads>
+FP4_DEVICE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 FP4_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }

@@ -26,7 +26,7 @@ constexpr int kFragmentBytes = 16 * kWarpSize;  // 16 rows by 8 tokens
 constexpr int kMostSlots = kThreads / kWarpSize;
 constexpr int kCarriedOffset = 1024;
 constexpr int kRingOffset = kCarriedOffset + kSkinnyCarriedTiles * 2 * kFragmentBytes;
-constexpr int kRingBytes = 227 * 1024 - kRingOffset;
+constexpr int kRingBytes = kMostSharedBytes - kRingOffset;
 
 struct Parameters {
   BoxSource w;
@@ -45,9 +45,9 @@ struct Slot {
       : index(in.slots.peel(n)),
         parity(n % 2),
         data(shared + kRingOffset + index * in.slot_bytes),
-        full(shared + 24 * index),
-        used(full + 8),
-        empty(full + 16) {}
+        full(shared + 3 * kBarrierBytes * index),
+        used(full + kBarrierBytes),
+        empty(used + kBarrierBytes) {}
 
   // A warp's sums take the place of its codes in eight rows.
   FP4_DEVICE uint32_t sums(const Parameters& in, int k_warp, int token_tile) const {
@@ -250,7 +250,7 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
     }
   }
   // A tile's next span may go to another finisher.
-  if (in.runs.span < p.k) asm volatile("bar.sync 1, %0;" ::"n"(kFinishers * kWarpSize) : "memory");
+  if (in.runs.span < p.k) sync_threads<kFinishers * kWarpSize>();
 }
 
 template <Format kFormat, bool kGrouped>

@@ -3,8 +3,9 @@
 // An MXFP4 value is exact in E5M2 once its scale is taken relative to the largest in its row. A
 // first pass finds those largest scales and moves them into the global scales. It writes how far
 // each block drops below them, and x in the order of k that lets a lane decode whole blocks.
-// The FP8 tensor cores keep only some 14 bits of
-// a running sum, so the main loop adds their sums into float32 at short intervals.
+//
+// The FP8 tensor cores keep only some 14 bits of a running sum, so the main loop adds their sums
+// into float32 at short intervals.
 #include "cuda/common/activations.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/sm90/pipeline.cuh"

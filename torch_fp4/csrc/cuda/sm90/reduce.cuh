@@ -18,7 +18,7 @@ FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared
 #pragma unroll
   for (int i = 0; i < S::kFragments; ++i)
     store_shared(shared + threadIdx.x * kFragmentBytes + i * S::kTeams * kSlotBytes, sums[i]);
-  sync_consumers<S>();
+  sync_threads<S::kConsumers>();
   const uint32_t first = shared + threadIdx.x % S::kTeamThreads * kFragmentBytes +
                          S::team() * kShare * S::kTeams * kSlotBytes;
 #pragma unroll
@@ -83,7 +83,7 @@ FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, uin
   if (blocks.value > 1) {
     meet_cluster();
   } else if (S::kTeams > 1) {
-    sync_consumers<S>();
+    sync_threads<S::kConsumers>();
   }
   const auto finish = [&](auto& own, int count, int first_token) {
     if (blocks.value == 1) return store(first_token, own, count);

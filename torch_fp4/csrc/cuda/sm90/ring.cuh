@@ -97,11 +97,6 @@ FP4_DEVICE void init_barriers(uint32_t shared, int warp, int sharers) {
   publish_barriers();
 }
 
-template <class S>
-FP4_DEVICE void sync_consumers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(S::kConsumers) : "memory");
-}
-
 // A position among one team's stages.
 template <class S>
 class RingCursor {
