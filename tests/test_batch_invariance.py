@@ -86,6 +86,17 @@ def test_slices(format, kind, device, n, k):
 
 
 @each_format
+@each_size
+def test_slices_of_different_alignment(format, device, n, k):
+    operands = Case(format, 5, n, k, 2, out_dtype=torch.float32).build(device)
+    w = operands.w.new_empty(2, n * k // 2 + 8)[:, :-8].view_as(operands.w).copy_(operands.w)
+    together = operands.run(w=w)
+    for i in range(2):
+        alone = operands.run(x=operands.x[i], w=w[i], w_scale=operands.w_scale[i])
+        assert_equal(together[i], alone)
+
+
+@each_format
 @pytest.mark.parametrize("gate", ["halves", "gpt-oss"])
 @each_size
 def test_swiglu(format, gate, device, n, k):

@@ -113,6 +113,11 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
       enqueue(rest, queue.stream);
     return;
   }
+  if (streams == 0 && p.batch_invariant && !has_whole_pieces(p)) {
+    // Some slices may be aligned, and must get the kernel that they would get alone.
+    for (int64_t slice = 0; slice < p.slices; ++slice) enqueue(slice_of(p, slice), queue.stream);
+    return;
+  }
   if (streams == 0) return enqueue(p, queue.stream);
   constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
   spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, queue.stream, enqueue);

@@ -179,8 +179,9 @@ class Planner {
 
 bool has_whole_pieces(const Product& p) {
   const auto& scales = p.w.scales;
-  return p.k % 32 == 0 && is_aligned(p.w.data, p.w.slice_stride | p.w.row_stride, 16) &&
-         is_aligned(scales.data, scales.slice_stride | scales.row_stride,
+  const int64_t is_sliced = p.slices > 1;
+  return p.k % 32 == 0 && is_aligned(p.w.data, is_sliced * p.w.slice_stride | p.w.row_stride, 16) &&
+         is_aligned(scales.data, is_sliced * scales.slice_stride | scales.row_stride,
                     32 / block_size(p.format));
 }
 

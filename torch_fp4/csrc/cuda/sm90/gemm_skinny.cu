@@ -223,6 +223,7 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
     if (slot.index % kFinishers != finisher) continue;
     if (i < 0) {  // tokens
       wait_for_phase(slot.used, slot.parity);
+      __syncwarp();
       arrive_if(lane() == 0, slot.empty);
       continue;
     }
