@@ -52,11 +52,6 @@ FP4_DEVICE void arrive_if(bool condition, uint32_t barrier) {
       : "memory");
 }
 
-FP4_DEVICE void arrive(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals)
-               : "memory");
-}
-
 FP4_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -112,10 +107,23 @@ FP4_DEVICE void copy_bytes(uint32_t to, uint32_t barrier, const void* from, int 
       : "memory");
 }
 
-// Writes 16 bytes: so many from memory, and then zeros.
+// Writes 16 bytes: so many from memory, and then zeros. All 16 must be readable.
 FP4_DEVICE void copy_chunk(uint32_t to, uintptr_t from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
+}
+
+// The same at the very end of a tensor.
+FP4_DEVICE void copy_chunk_slowly(uint32_t to, uintptr_t from, int bytes) {
+#pragma unroll 1
+  for (int i = 0; i < 16; i += 4) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      if (i + j < bytes)
+        word |= load<uint8_t>(reinterpret_cast<const void*>(from + i + j)) << 8 * j;
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(to + i), "r"(word) : "memory");
+  }
 }
 
 FP4_DEVICE void arrive_after_chunks(uint32_t barrier) {

@@ -34,6 +34,7 @@ struct Parameters {
   Divisor k_warps, teams, slots;
   int code_pitch, scale_pitch, token_pitch, slot_bytes;
   int tiles_in_flight;
+  uintptr_t scales_end;
   Product p;
 };
 
@@ -84,8 +85,15 @@ FP4_DEVICE void copy_scales(const Parameters& in, const Slot& slot, uintptr_t ro
   const int end = row % 16 + k / block_size(kFormat);
   const uint32_t to = slot.data + kRows * in.code_pitch + lane() / 2 * in.scale_pitch;
 #pragma unroll 1
-  for (int byte = lane() % 2 * 16; byte < in.scale_pitch; byte += 32)
-    copy_chunk(to + byte, row / 16 * 16 + (byte < end ? byte : 0), min(max(end - byte, 0), 16));
+  for (int byte = lane() % 2 * 16; byte < in.scale_pitch; byte += 32) {
+    const uintptr_t from = row / 16 * 16 + (byte < end ? byte : 0);
+    const int bytes = min(max(end - byte, 0), 16);
+    if (from + 16 <= in.scales_end) {
+      copy_chunk(to + byte, from, bytes);
+    } else {
+      copy_chunk_slowly(to + byte, from, bytes);
+    }
+  }
 }
 
 template <Format kFormat>
@@ -99,22 +107,26 @@ FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
     wait_for_previous_kernel();
   }
   uint32_t load = run.first_load;
-  const auto claim = [&](int bytes) {
+  const auto claim = [&] {
     const Slot slot(in, shared, load++);
     wait_for_phase(slot.empty, slot.parity ^ 1);
-    if (is_elected()) arrive_expecting(slot.full, bytes);
     return slot;
+  };
+  const auto report_filled = [](const Slot& slot, int bulk_bytes) {
+    arrive_after_chunks(slot.full);
+    __syncwarp();
+    if (is_elected()) arrive_expecting(slot.full, bulk_bytes);
   };
 
   const uint8_t* token = p.x.row(run.group.slice, run.first_token) + 2 * run.first_k;
 #pragma unroll 1
   for (int left = run.tokens; left > 0; left -= kSkinnySlotTokens) {
-    const Slot slot = claim(min(left, kSkinnySlotTokens) * 2 * k);
+    const Slot slot = claim();
 #pragma unroll
     for (int i = 0; i < kSkinnySlotTokens; ++i, token += p.x.row_stride)
       if (i < left && is_elected())
         copy_bytes(slot.data + i * in.token_pitch, slot.full, token, 2 * k);
-    arrive_after_chunks(slot.full);
+    report_filled(slot, min(left, kSkinnySlotTokens) * 2 * k);
   }
 
 #pragma unroll 1
@@ -124,17 +136,17 @@ FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
       const Slot earlier(in, shared, load - in.tiles_in_flight);
       wait_for_phase(earlier.full, earlier.parity);
     }
-    const Slot slot = claim(kRows * in.code_pitch);
+    const Slot slot = claim();
     if (is_elected()) in.w.copy(slot.data, slot.full, run.group.slice, row, run.first_k / 2);
     copy_scales<kFormat>(in, slot, scales, k);
-    arrive_after_chunks(slot.full);
+    report_filled(slot, kRows * in.code_pitch);
   }
 }
 
 // Every consumer warp reports a slot of tokens, and one team stands for all on a slot of rows.
 FP4_DEVICE void report_used(const Slot& slot, int arrivals) {
   __syncwarp();
-  if (lane() == 0) arrive(slot.used, arrivals);
+  arrive_if(lane() < arrivals, slot.used);
 }
 
 // A lane's two pieces of token `8 * j + quad`. `k` counts from the start of the span.
@@ -297,6 +309,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
+uintptr_t scales_end(const Product& p) {
+  return reinterpret_cast<uintptr_t>(p.w.scales.row(p.slices - 1, p.n - 1) +
+                                     p.k / block_size(p.format));
+}
+
 }  // namespace
 }  // namespace sm90
 
@@ -317,6 +334,7 @@ void launch_skinny(const Product& p, const Plan& plan, const Queue& queue) {
                          2 * runs.span,
                          slot_bytes,
                          std::min(ceil_div(kBytesInFlight, kRows * code_pitch), slots),
+                         scales_end(p),
                          p};
   const Grid grid = {dim3(plan.blocks), kThreads, size_t(kRingOffset + slots * slot_bytes)};
   with_format(p.format, [&](auto format) {

@@ -80,11 +80,8 @@ template <class S>
 FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, uint32_t shared,
                                  const Divisor& blocks,
                                  const FragmentStore<S::kScalesTokens>& store, int first_token) {
-  if (blocks.value > 1) {
-    meet_cluster();
-  } else if (S::kTeams > 1) {
-    sync_threads<S::kConsumers>();
-  }
+  if (blocks.value > 1 || S::kTeams > 1) sync_threads<S::kConsumers>();
+  if (blocks.value > 1) meet_cluster();
   const auto finish = [&](auto& own, int count, int first_token) {
     if (blocks.value == 1) return store(first_token, own, count);
     add_blocks_and_store<S>(own, count, shared, blocks, store, first_token);
