@@ -47,10 +47,17 @@ class BlockTable {
 // Every block's drop as a byte, [slices, stages, rows, 4], so that a tile's stage is one run.
 struct Drops {
   uint32_t* words;
-  int stages, rows;  // rows are padded to whole pairs of tiles
+  int stages, rows;  // rows are padded to whole blocks of the first pass
 
   FP4_DEVICE uint32_t* at(int slice, int stage, int row) const {
     return words + (int64_t(slice) * stages + stage) * rows + row;
+  }
+
+  BoxSource in_boxes(int64_t slices, int box_bytes) const {
+    const int64_t bytes = 4ll * rows;
+    const Operand operand = {reinterpret_cast<uint8_t*>(words), Dtype::e4m3, CodeLayout::row,
+                             stages * bytes, bytes};
+    return make_box_source(operand, {slices, stages, bytes}, 1, box_bytes, false);
   }
 };
 
@@ -192,7 +199,7 @@ __global__ void __launch_bounds__(kPassThreads, kRounded || bits_per_element(kDt
 
 Prepared prepare(const Product& p, Scratch& scratch, const Queue& queue) {
   const int64_t tokens = p.slices * p.m, stages = ceil_div(p.k, kWgmmaStageK),
-                rows = round_up(p.n, 256);
+                rows = round_up(p.n, kPassRows);
   const int64_t x_bytes = tokens * stages * kWgmmaStageK, words = p.slices * stages * rows;
   Prepared out;
   out.x = static_cast<uint8_t*>(scratch.allocate(x_bytes + 4 * (words + tokens + p.slices * p.n)));
@@ -248,10 +255,10 @@ template <Tokens kType, class TileShape>
 class Fp8Math {
  public:
   using S = TileShape;
-  using Arguments = Drops;
+  using Arguments = BoxSource;  // of the drops
   static constexpr float kCorrection = 1;
 
-  FP4_DEVICE Fp8Math(const Product&, const Drops&, const Work&) { wait_for_previous_kernel(); }
+  FP4_DEVICE Fp8Math(const Product&, const Arguments&, const Work&) { wait_for_previous_kernel(); }
 
   FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring,
                              float (&sums)[S::kTokens / 8][4]) const {
@@ -287,10 +294,11 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
   ready.w.global_scale = {prepared.w_factors, p.n, 1};
   with_tile<kWgmmaFp8Tiles>(plan.tile, [&](auto rows, auto tokens) {
     using S = Shape<Kernel::wgmma_fp8, rows(), tokens()>;
+    const BoxSource drops = prepared.drops.in_boxes(p.slices, S::kScaleBytes);
     if (p.x.dtype == Dtype::e4m3) {
-      launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, prepared.drops, queue);
+      launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, drops, queue);
     } else {
-      launch_pipeline<Fp8Math<Tokens::e5m2, S>>(ready, x, plan, prepared.drops, queue);
+      launch_pipeline<Fp8Math<Tokens::e5m2, S>>(ready, x, plan, drops, queue);
     }
   });
 }

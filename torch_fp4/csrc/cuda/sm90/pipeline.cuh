@@ -36,8 +36,7 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, RingWriter<S
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
     if constexpr (S::kScaleBytes > 0)
-      copy_bytes(stage + S::kScalesOffset, barrier, in.math.at(work.slice(), i, work.first_row),
-                 S::kScaleBytes);
+      in.math.copy(stage + S::kScalesOffset, barrier, work.slice(), i, 4 * work.first_row);
 #pragma unroll 1
     for (int strip = 0, token = own_tokens; strip < strips; ++strip, token += S::kStripTokens) {
 #pragma unroll

@@ -10,15 +10,17 @@ namespace fp4::cuda::sm90 {
 
 constexpr int kFragmentBytes = 4 * sizeof(float);
 
-// Team j ends up with the j-th share of the fragments.
+// Team j ends up with the j-th share of the fragments, if there is one.
 template <class S, int kShare>
 FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared,
                           float (&share)[kShare][4]) {
   constexpr int kSlotBytes = S::kTeamThreads * kFragmentBytes;
+  static_assert(S::kFragments % kShare == 0);
 #pragma unroll
   for (int i = 0; i < S::kFragments; ++i)
     store_shared(shared + threadIdx.x * kFragmentBytes + i * S::kTeams * kSlotBytes, sums[i]);
   sync_threads<S::kConsumers>();
+  if (S::team() * kShare >= S::kFragments) return;
   const uint32_t first = shared + threadIdx.x % S::kTeamThreads * kFragmentBytes +
                          S::team() * kShare * S::kTeams * kSlotBytes;
 #pragma unroll
