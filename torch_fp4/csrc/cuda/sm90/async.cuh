@@ -43,6 +43,10 @@ FP4_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+FP4_DEVICE void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // The barrier may be in any block of the cluster.
 FP4_DEVICE void arrive_if(bool condition, uint32_t barrier) {
   asm volatile(

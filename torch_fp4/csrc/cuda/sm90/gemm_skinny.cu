@@ -38,7 +38,8 @@ struct Parameters {
   Product p;
 };
 
-// Where a block's n-th load passes through shared memory.
+// Where a block's n-th load passes through shared memory. Every lane arrives on the barriers for
+// itself, since racecheck cannot follow one that stands for its warp.
 struct Slot {
   uint32_t index, parity, data, full, used, empty;
 
@@ -143,12 +144,6 @@ FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
   }
 }
 
-// Every consumer warp reports a slot of tokens, and one team stands for all on a slot of rows.
-FP4_DEVICE void report_used(const Slot& slot, int arrivals) {
-  __syncwarp();
-  arrive_if(lane() < arrivals, slot.used);
-}
-
 // A lane's two pieces of token `8 * j + quad`. `k` counts from the start of the span.
 template <int kTokenTiles>
 FP4_DEVICE void read_tokens(const Parameters& in, const Run& run, uint32_t shared, int k,
@@ -176,8 +171,8 @@ FP4_DEVICE void read_tokens(const Parameters& in, const Run& run, uint32_t share
       };
       to_word_order(load_staggered(load_chunk), 0, x[piece][j]);
     }
-    report_used(low, 1);
-    if (has_high) report_used(high, 1);
+    arrive(low.used);
+    if (has_high) arrive(high.used);
   }
 }
 
@@ -220,7 +215,9 @@ FP4_DEVICE void consume(const Parameters& in, const Run& run, uint32_t shared, i
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < kTokenTiles; ++j) store_shared(slot.sums(in, k_warp, j), sums[j]);
-    report_used(slot, teams);
+    // One team stands for all.
+#pragma unroll 1
+    for (int i = 0; i < teams; ++i) arrive(slot.used);
   }
 }
 
@@ -235,8 +232,7 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
     if (slot.index % kFinishers != finisher) continue;
     if (i < 0) {  // tokens
       wait_for_phase(slot.used, slot.parity);
-      __syncwarp();
-      arrive_if(lane() == 0, slot.empty);
+      arrive(slot.empty);
       continue;
     }
     const FragmentStore<false> store(p, run.group, run.first_row + i * kRows + lane() / 4 * 2,
@@ -254,8 +250,7 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
         add_shared(total[j], slot.sums(in, k_warp, j));
     }
     fence_before_copies();
-    __syncwarp();
-    arrive_if(lane() == 0, slot.empty);
+    arrive(slot.empty);
     if (is_last_span) {
       store(run.first_token + lane() % 4 * 2, total);
     } else {
@@ -276,8 +271,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < in.slots.value && is_elected()) {
     const Slot slot(in, shared, warp);
     init_barrier(slot.full, 1 + kWarpSize);
-    init_barrier(slot.used, in.k_warps.value * in.teams.value);
-    init_barrier(slot.empty, 1);
+    init_barrier(slot.used, in.k_warps.value * in.teams.value * kWarpSize);
+    init_barrier(slot.empty, kWarpSize);
     publish_barriers();
   }
   __syncthreads();
