@@ -99,6 +99,13 @@ struct Product {
   }
 };
 
+// All groups share one x.
+constexpr int64_t slices_of_x(const Product& p) { return p.grouped ? 1 : p.slices; }
+
+constexpr int64_t result_columns(const Product& p) {
+  return p.gate.rows == GateRows::none ? p.n : p.n / 2;
+}
+
 // Float rows to contiguous codes and scales. The back end zeroes the scales' padding.
 struct Quantization {
   Format format = Format::nvfp4;

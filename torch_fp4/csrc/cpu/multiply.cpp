@@ -27,7 +27,7 @@ class Pass {
         context_(context),
         kernels_(select_kernels(product.format)),
         row_floats_(round_up(std::max<int64_t>(product.k, 1), kSpanElements)) {
-    const int64_t all_rows = product.grouped ? product.m : product.slices * product.m;
+    const int64_t all_rows = slices_of_x(product) * product.m;
     max_rows_ = std::clamp<int64_t>(kPassBytes / sizeof(float) / row_floats_,
                                     std::min<int64_t>(product.m, kBlockedTileRows), all_rows);
     x_ = static_cast<float*>(context.scratch.allocate(max_rows_ * row_floats_ * sizeof(float)));
@@ -102,8 +102,7 @@ class Pass {
 
 // Only a grouped product has such rows, and its `out` is contiguous.
 void zero_rows_from(int64_t first, const Product& product) {
-  const int64_t columns = product.gate ? product.n / 2 : product.n;
-  const int64_t row_bytes = columns * bytes_per_element(product.out.dtype);
+  const int64_t row_bytes = result_columns(product) * bytes_per_element(product.out.dtype);
   memset(static_cast<uint8_t*>(product.out.data) + first * row_bytes, 0,
          (product.m - first) * row_bytes);
 }

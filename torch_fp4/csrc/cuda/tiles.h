@@ -51,12 +51,6 @@ constexpr int bfloat16_parts(const Product& p) {
 
 constexpr int log2_of(unsigned power_of_two) { return std::bit_width(power_of_two) - 1; }
 
-constexpr int64_t result_columns(const Product& p) {
-  return p.gate.rows == GateRows::none ? p.n : p.n / 2;
-}
-
-constexpr int64_t slices_of_x(const Product& p) { return p.grouped ? 1 : p.slices; }
-
 // For one slice of x, whatever the offsets are. Each of them may cut a tile in two.
 constexpr int64_t most_token_tiles(const Product& p, int tokens) {
   return std::min(ceil_div(p.m, tokens) + (p.grouped ? p.slices : 0), p.m);

@@ -62,7 +62,7 @@ Plan make_plan(const Variant& variant, const Product& p, int k_split) {
   const int64_t token_tiles = count_token_tiles(p, tile.tokens);
   const int64_t row_tiles = ceil_div(p.n, tile.rows);
   const int64_t stages = ceil_div(parts * ceil_div(p.k, kStepK), tile.steps);
-  const int64_t blocks = x_slices(p) * token_tiles * row_tiles * k_split;
+  const int64_t blocks = slices_of_x(p) * token_tiles * row_tiles * k_split;
   return {variant, parts, token_tiles, row_tiles, stages, k_split, blocks};
 }
 

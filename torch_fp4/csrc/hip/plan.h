@@ -77,9 +77,6 @@ inline constexpr Variant kVariants[] = {
     {Unit::bf16, Feed::staged, {128, 128, 1, false}},
 };
 
-// All groups share one x.
-constexpr int64_t x_slices(const Product& p) { return p.grouped ? 1 : p.slices; }
-
 struct Plan {
   Variant variant;
   int parts;  // the bfloat16 values whose sum is one element of x; each repeats the weight's step

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 void launch_reduce(const Product& p, const float* partials, int k_split, hipStream_t stream) {
-  const Cells cells = {x_slices(p), p.m, partial_columns(p) / 4};
+  const Cells cells = {slices_of_x(p), p.m, partial_columns(p) / 4};
   launch_cells(reduce_kernel, cells, stream, partials, k_split, p);
 }
 

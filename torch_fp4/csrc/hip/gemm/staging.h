@@ -48,7 +48,7 @@ const void* stage_x(const Product& p, const Plan& plan, Scratch& scratch, hipStr
   using Fragment = typename MatrixUnit::Fragment;
   const Tile tile = plan.variant.tile;
   const int64_t per_tile = plan.stages * tile.steps * tile.token_groups();
-  const Cells cells = {x_slices(p), plan.token_tiles, per_tile * kWaveSize};
+  const Cells cells = {slices_of_x(p), plan.token_tiles, per_tile * kWaveSize};
   void* out = scratch.allocate(cells.slices * cells.rows * per_tile * sizeof(Fragment));
   launch_cells(stage_kernel<MatrixUnit>, cells, stream, p, tile.token_groups(), plan.parts,
                static_cast<Fragment*>(out));
