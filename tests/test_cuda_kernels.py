@@ -9,7 +9,7 @@ import torch
 from vocabulary import KINDS, assert_equal, each_format, unit
 
 from torch_fp4 import _plan
-from torch_fp4._bench.runner import describe_plan
+from torch_fp4._bench.plans import serves
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
@@ -19,18 +19,11 @@ FAMILIES = sorted({kernel.split()[0] for kernel in KERNELS})
 MOST_TOKENS = {"gemv": 1, "skinny": 16}
 
 
-def serves(plan, case):
-    """Whether the case gets this plan when it is forced. It keeps its usual one otherwise."""
-    with _plan.force(plan):
-        chosen = describe_plan(case, _plan.current_card())
-    return set(plan.split()) <= set(chosen.split())
-
-
 def check_all(plans, cases):
     """Runs each case on each plan that serves it. Every plan must serve some case."""
     used = set()
     for case in cases:
-        serving = [plan for plan in plans if serves(plan, case)]
+        serving = [plan for plan in plans if serves(plan, case, _plan.current_card())]
         operands = case.build("cuda") if serving else None
         for plan in serving:
             with _plan.force(plan):
@@ -63,7 +56,7 @@ def case_for(family, format, m, n, k, **options):
         pytest.skip("the FP8 tensor cores serve MXFP4 alone")
     m = min(m, MOST_TOKENS.get(family, m))
     case = Case(format, m, n, k, quantize_x="fp8" in family, out_dtype=torch.float32, **options)
-    assert serves(family, case)
+    assert serves(family, case, _plan.current_card())
     return case
 
 
@@ -265,7 +258,7 @@ def test_rounding_in_bfloat16_gives_the_values_of_quantize(family):
     x = values[order].view(1, -1)
     k = x.shape[1]
     identity = torch.ops.fp4.quantize(torch.eye(k, device="cuda"), "mxfp4")
-    assert serves(family, Case("mxfp4", 1, k, k, quantize_x=True))
+    assert serves(family, Case("mxfp4", 1, k, k, quantize_x=True), _plan.current_card())
     with _plan.force(family):
         result = torch.ops.fp4.gemm(x, *identity, quantize_x=True, out_dtype=torch.float32)
     assert_equal(result.double(), reference.dequantize(*reference.quantize(x, "mxfp4"), "mxfp4"))

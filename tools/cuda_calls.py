@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from torch_fp4 import _plan
-from torch_fp4._bench.runner import describe_plan
+from torch_fp4._bench.plans import serves
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
 
@@ -29,11 +29,6 @@ KINDS: list[dict[str, Any]] = [
 ]
 
 Product = tuple[str, Case]  # the plan to force, if any
-
-
-def serves(plan: str, case: Case, card: _plan.Card) -> bool:
-    with _plan.force(plan):
-        return set(plan.split()) <= set(describe_plan(case, card).split())
 
 
 def ragged_case(kernel: str, format: str) -> Case:

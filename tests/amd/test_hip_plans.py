@@ -5,7 +5,7 @@ import torch
 from test_contest import MM_SHAPES
 
 from torch_fp4 import _native, _plan
-from torch_fp4._bench.runner import describe_plan
+from torch_fp4._bench.plans import describe_plan
 from torch_fp4._cli import check
 
 MI355X, MI300X = _plan.CARDS["mi355x"], _plan.CARDS["mi300x"]

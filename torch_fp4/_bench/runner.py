@@ -1,18 +1,17 @@
 """Measures a row against its rivals. A contender's failure costs only its own cell."""
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
-from torch_fp4 import _cpu, _plan, _routes
+from torch_fp4 import _cpu, _plan
 from torch_fp4._batch_invariance import batch_invariant
 from torch_fp4._bench import humming_rival, timing, trials
 from torch_fp4._bench.groups import Row
+from torch_fp4._bench.plans import describe_plan
 from torch_fp4._bench.report import OURS, Result
-from torch_fp4._testing.cases import Case
 
 _Prepare = Callable[[Row, torch.device], list[timing.Trial]]
 
@@ -28,35 +27,6 @@ _RIVALS_BY_JOB: dict[str, dict[str, _Prepare]] = {
 }
 RIVALS = ("floor", "copy", "bf16", "float32", "humming")
 GPU_ONLY_RIVALS = ("floor", "humming")
-
-
-def route_of(case: Case, capability: int) -> str | None:
-    if not (case.quantize_x or case.x == "packed"):
-        return None
-    has_epilogue = case.w_global_scale or case.x_global_scale or case.bias
-    bare = case.result_dtype == torch.bfloat16 and not has_epilogue
-    sizes = case.m, case.n, case.k
-    return _routes.choose(
-        capability, case.format, *sizes, w_layout=case.w_layout, bare_bfloat16=bare
-    )
-
-
-def describe_plan(case: Case, card: _plan.Card, invariant: bool = False) -> str:
-    if not invariant and (route := route_of(case, card.capability)):
-        return f"{route} route"
-    return _plan.describe(
-        case.format,
-        case.m,
-        case.n,
-        case.k,
-        slices=math.prod(case.w_rows[:-1]),
-        x=case.x,
-        quantize_x=case.quantize_x,
-        scale_layout=case.w_scale_layout,
-        grouped=case.group_sizes is not None,
-        batch_invariant=invariant,
-        card=card,
-    )
 
 
 class Runner:

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from torch_fp4 import _cpu, _plan, _routes
-from torch_fp4._bench.runner import route_of
+from torch_fp4._bench.plans import route_of
 from torch_fp4._cli import arguments as shared
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import FLOAT_KINDS, Case, Operands

@@ -11,7 +11,7 @@ import torch
 
 import torch_fp4
 from torch_fp4 import _cpu, _native, _plan, _routes
-from torch_fp4._bench.runner import describe_plan
+from torch_fp4._bench.plans import describe_plan
 from torch_fp4._cli import arguments as shared
 
 
