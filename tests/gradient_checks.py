@@ -7,6 +7,7 @@ import torch
 
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES
+from torch_fp4._testing.memory import peak_bytes
 
 
 def differentiable(case, device):
@@ -15,6 +16,23 @@ def differentiable(case, device):
         if leaf is not None:
             leaf.requires_grad_()
     return operands
+
+
+def backpropagate(operands, run):
+    """Fills the leaves' gradients from a random one of the result, which it returns."""
+    y = run(operands)
+    grad = torch.randn_like(y)
+    y.backward(grad)
+    return grad
+
+
+def assert_scratch_is_bounded(operands):
+    y = operands.run()
+    grad = torch.randn_like(y)
+    peak = peak_bytes(
+        lambda: torch.autograd.grad(y, operands.x, grad, retain_graph=True), y.device.type
+    )
+    assert 0 < peak - operands.x.nbytes < 64e6
 
 
 def assert_rounded_once(actual, expected, magnitude, terms, error_before=0):

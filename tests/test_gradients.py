@@ -2,14 +2,18 @@
 
 import pytest
 import torch
-from gradient_checks import assert_rounded_once, differentiable
+from gradient_checks import (
+    assert_rounded_once,
+    assert_scratch_is_bounded,
+    backpropagate,
+    differentiable,
+)
 from torch.utils.checkpoint import checkpoint
 from vocabulary import SCALE_DTYPE, WEIGHT_ONLY_KINDS, assert_all, each_format, each_of, unit
 
 from torch_fp4._gradients import tiles
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
-from torch_fp4._testing.memory import peak_bytes
 
 
 def assert_gradients(operands, grad):
@@ -27,10 +31,7 @@ def assert_gradients(operands, grad):
 
 def check(case, device, run=lambda operands: operands.run()):
     operands = differentiable(case, device)
-    y = run(operands)
-    grad = torch.randn_like(y)
-    y.backward(grad)
-    assert_gradients(operands, grad)
+    assert_gradients(operands, backpropagate(operands, run))
 
 
 @each_format
@@ -179,14 +180,6 @@ def on_gpu(case):
     ids=str,
 )
 def test_scratch_is_bounded(case, device):
-    operands = differentiable(case, device)
-    y = operands.run()
-    grad = torch.randn_like(y)
-
-    def backward():
-        return torch.autograd.grad(y, operands.x, grad, retain_graph=True)[0]
-
-    assert 0 < peak_bytes(backward, device) - operands.x.nbytes < 64e6
+    assert_scratch_is_bounded(differentiable(case, device))
     if device == "cuda":
-        operands.x.grad = backward()
-        assert_gradients(operands, grad)
+        check(case, device)

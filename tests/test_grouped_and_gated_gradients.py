@@ -8,6 +8,8 @@ import pytest
 import torch
 from gradient_checks import (
     assert_grouped_or_gated,
+    assert_scratch_is_bounded,
+    backpropagate,
     differentiable,
 )
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +19,6 @@ from torch_fp4._gradients import input_gradient, tiles
 from torch_fp4._gradients.groups import cut_into_bands
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
-from torch_fp4._testing.memory import peak_bytes
 
 each_op = pytest.mark.parametrize("op", GROUPED_AND_GATED.values(), ids=GROUPED_AND_GATED)
 each_grouped_op = pytest.mark.parametrize("gate", [None, "gpt-oss"])
@@ -39,10 +40,7 @@ def check(case, device, run=lambda operands: operands.run(), offsets=None):
     operands = differentiable(case, device)
     if offsets is not None:
         operands.offsets.copy_(torch.tensor(offsets))
-    y = run(operands)
-    grad = torch.randn_like(y)
-    y.backward(grad)
-    assert_grouped_or_gated(operands, grad)
+    assert_grouped_or_gated(operands, backpropagate(operands, run))
 
 
 @each_op
@@ -214,15 +212,6 @@ def test_experts_of_a_real_size():
     case = Case("mxfp4", 4096, 5760, 2880, group_sizes=(3000, 0, 96, 900), bias="row")
     assert_scratch_is_bounded(differentiable(case, "cuda"))
     check(case, "cuda")
-
-
-def assert_scratch_is_bounded(operands):
-    y = operands.run()
-    grad = torch.randn_like(y)
-    peak = peak_bytes(
-        lambda: torch.autograd.grad(y, operands.x, grad, retain_graph=True), y.device.type
-    )
-    assert 0 < peak - operands.x.nbytes < 64e6
 
 
 @contextlib.contextmanager
