@@ -65,8 +65,7 @@ class StoredExperts:
         for name, (projection, (expert, rows)) in self._places(experts).items():
             bias = projection.operands().bias
             if isinstance(expert, slice):
-                for index, weight in enumerate(self.stacks[name].read(held)):
-                    projection.store((index,), weight)
+                _copy_stack(self.stacks[name], held, projection)
                 if bias is not None:
                     bias.copy_(self.biases[name].read()[held.start : held.stop])
             elif expert in held:
@@ -113,6 +112,12 @@ class StoredExperts:
             raise ValueError(
                 f"{bias} has shape {list(bias.shape)}, where {CONFIG} implies {list(shape[:-1])}"
             )
+
+
+def _copy_stack(stack: PackedStack, held: range, to: Projection) -> None:
+    """A function, so that no view keeps this stack in memory while the next one is read."""
+    for index, weight in enumerate(stack.read(held)):
+        to.store((index,), weight)
 
 
 def _bias_name(name: str, packed: PackedLayer | PackedStack) -> str:
