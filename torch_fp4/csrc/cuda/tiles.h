@@ -28,7 +28,7 @@ constexpr int kLongestChain = 65536;
 enum class Source {
   bfloat16,
   narrow,     // packed or FP8
-  rounded,    // bfloat16 for Mxfp4Rounder
+  rounded,    // bfloat16 for round_to_codes
   quantized,  // any other float x that is quantised on the way
   wide,       // float16 or float32, in parts
 };

@@ -56,11 +56,9 @@ FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token,
     to_word_order(FloatPiece<Dtype::bfloat16>(row, first_k, p.k), 0, pairs);
   } else if constexpr (kSource == Source::rounded) {
     FloatPiece<Dtype::bfloat16> x(row, first_k, p.k);
-    const Mxfp4Rounder rounder(x);
-    const Pair scale = broadcast_half(decode_scales<Format::mxfp4, 0>(rounder.scale), 0);
+    const uint32_t scale = mxfp4_scale_of(x.largest_bits(0, kPiece));
 #pragma unroll
-    for (Pair& pair : x.words)
-      pair = select_bits(kPairSigns, pair, multiply_pairs(rounder.magnitudes(pair), scale));
+    for (Pair& pair : x.words) pair = round_to_codes(pair, scale);
     to_word_order(x, 0, pairs);
   } else if constexpr (kSource == Source::quantized) {
     const float global_scale = p.x.global_scale.at(slice, token);

@@ -71,33 +71,22 @@ FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, fl
   return piece;
 }
 
-// `quantize_piece` for the commonest case, bfloat16 to MXFP4 with no global scale, at a quarter of
-// the cost. All is exact in bfloat16, two elements at a time.
-class Mxfp4Rounder {
- public:
-  FP4_DEVICE explicit Mxfp4Rounder(const FloatPiece<Dtype::bfloat16>& x)
-      : scale(scale_of(x.largest_bits(0, kPiece))), inverse_((254 - scale) * 0x00800080) {}
+// `quantize_piece` for the commonest case, bfloat16 to MXFP4 with no global scale, works on two
+// elements at a time and never leaves bfloat16. This is `choose_scale` for it, with no branch.
+FP4_DEVICE uint32_t mxfp4_scale_of(uint32_t largest_bits) {
+  return largest_bits >= kInfinityBits ? nan_scale(Format::mxfp4)
+                                       : max((largest_bits + 0x200000) >> 23, 2u) - 2;
+}
 
-  // The magnitudes of a pair's codes. Adding 64 times a binade leaves one bit of its mantissa.
-  FP4_DEVICE Pair magnitudes(Pair pair) const {
-    const __nv_bfloat162 scaled = __habs2(as_bfloat162(multiply_pairs(pair, inverse_)));
-    const Pair clipped = as_pair(__hmin2(scaled, as_bfloat162(power_of_two_pair(2) | 0x00400040)));
-    const Pair binade =
-        as_pair(__hmax2(as_bfloat162(clipped & 0x7F807F80), as_bfloat162(power_of_two_pair(0))));
-    const Pair raised = multiply_add_pairs(binade, power_of_two_pair(6), clipped);
-    return multiply_add_pairs(binade, power_of_two_pair(6) | kPairSigns, raised);
-  }
-
-  uint32_t scale;
-
- private:
-  // `choose_scale` by the default rule, with no branch.
-  static FP4_DEVICE uint32_t scale_of(uint32_t largest_bits) {
-    return largest_bits >= kInfinityBits ? nan_scale(Format::mxfp4)
-                                         : max((largest_bits + 0x200000) >> 23, 2u) - 2;
-  }
-
-  Pair inverse_;
-};
+// Rounds to a code times that scale, under which nothing needs clipping. Inf and NaN become NaN, and
+// what lies beyond 2^121 may overflow.
+//
+// Beside 64 times itself, a number keeps one bit of its mantissa. Below the scale the codes are
+// evenly spaced, so 65 times the scale stands in: 64 times would fall into a finer binade.
+FP4_DEVICE Pair round_to_codes(Pair pair, uint32_t scale) {
+  const Pair large = raise_magnitudes(pair, max(scale * 128 + 2, 65u) * 0x00010001);
+  const Pair difference = multiply_add_pairs(large, power_of_two_pair(6) | kPairSigns, pair);
+  return multiply_add_pairs(large, power_of_two_pair(6), difference);
+}
 
 }  // namespace fp4::cuda

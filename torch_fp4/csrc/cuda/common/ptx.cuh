@@ -145,6 +145,16 @@ FP4_DEVICE Pair multiply_pairs(Pair a, Pair b) {
 FP4_DEVICE Pair multiply_add_pairs(Pair a, Pair b, Pair c) {
   return as_pair(__hfma2(as_bfloat162(a), as_bfloat162(b), as_bfloat162(c)));
 }
+// Each value with its own sign, and at least the magnitude of `least`, which is positive.
+FP4_DEVICE Pair raise_magnitudes(Pair pair, Pair least) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(least));
+  return pair;
+#else
+  return select_bits(kPairSigns, pair,
+                     as_pair(__hmax2(__habs2(as_bfloat162(pair)), as_bfloat162(least))));
+#endif
+}
 FP4_DEVICE Pair broadcast_half(Pair pair, int half) {
   return as_pair(half ? __high2bfloat162(as_bfloat162(pair)) : __low2bfloat162(as_bfloat162(pair)));
 }

@@ -138,11 +138,11 @@ FP4_DEVICE uint32_t top_of_token(const Product& p, int slice, int token, float g
 // Times 2^-112, a bfloat16 has the bits of an E5M2 at the bottom of its exponent.
 FP4_DEVICE void round_to_e5m2(const FloatPiece<Dtype::bfloat16>& x, uint32_t top,
                               uint32_t (&fours)[kPiece / 4]) {
-  const Mxfp4Rounder rounder(x);
-  const uint32_t drop = top - rounder.scale;
+  const uint32_t scale = mxfp4_scale_of(x.largest_bits(0, kPiece)), drop = top - scale;
   const Pair factor = drop > kLargestDrop ? 0 : power_of_two_pair(kTopScaleLog2 - 112 - int(drop));
   const auto upper_bytes = [&](Pair pair) {
-    return select_bits(kPairSigns, pair, multiply_pairs(rounder.magnitudes(pair), factor) << 3);
+    const Pair codes = round_to_codes(multiply_pairs(pair, power_of_two_pair(127 - scale)), 127);
+    return select_bits(kPairSigns, pair, multiply_pairs(codes, factor) << 3);
   };
 #pragma unroll
   for (int i = 0; i < kPiece / 4; ++i)
