@@ -49,12 +49,19 @@ def tile_of(kernel):
     return int(settings.get("rows", 64)), int(settings.get("tokens", 1))
 
 
+def k_for(kernel, k):
+    """`k`, or a ragged one near the longest that the kernel serves."""
+    if not kernel.startswith("tiny"):
+        return k
+    return min(k, (32768 // tile_of(kernel)[0] if "rows" in kernel else 2048) - 96)
+
+
 def case_for(family, format, m, n, k, **options):
     """A case that the family can serve."""
     require(family)
     if format not in formats_of(family):
         pytest.skip("the FP8 tensor cores serve MXFP4 alone")
-    m = min(m, MOST_TOKENS.get(family, m))
+    m, k = min(m, MOST_TOKENS.get(family, m)), k_for(family, k)
     case = Case(format, m, n, k, quantize_x="fp8" in family, out_dtype=torch.float32, **options)
     assert serves(family, case, _plan.current_card())
     return case
@@ -65,7 +72,11 @@ def test_ragged_shapes(kernel):
     require(kernel)
     rows, tokens = tile_of(kernel)
     fewer, more = {"gemv": (1, 1), "skinny": (3, 13)}.get(kernel, (tokens - 3, 2 * tokens + 1))
-    shapes = [(fewer, rows + 3, 2880, None), (more, 2 * rows + 2, 1184, 2), (1, 1, 32, None)]
+    shapes = [
+        (fewer, rows + 3, k_for(kernel, 2880), None),
+        (more, 2 * rows + 2, k_for(kernel, 1184), 2),
+        (1, 1, 32, None),
+    ]
     cases = []
     for format in formats_of(kernel):
         layouts = itertools.cycle(reference.SCALE_LAYOUTS[format])
@@ -81,19 +92,18 @@ def test_ragged_shapes(kernel):
                     case,
                     dataclasses.replace(case, w_global_scale="row", bias="row", **scaled),
                 ]
-    plans = (
-        [kernel]
-        if kernel in MOST_TOKENS
-        else [f"{kernel} k_split={split}" for split in splits(kernel)]
-    )
-    check_all(plans, cases)
+    check_all(with_splits(kernel), cases)
 
 
-def splits(kernel):
+def with_splits(kernel):
     rows, tokens = tile_of(kernel)
     if kernel.startswith("mma"):
-        return {rows // 16, 4 if tokens == 32 else 8}
-    return (1, 2, 3, 8) if rows <= 128 and tokens <= 64 else (1, 2, 3, 4)
+        splits = {rows // 16, 4 if tokens == 32 else 8}
+    elif kernel.startswith("wgmma"):
+        splits = (1, 2, 3, 8) if rows <= 128 and tokens <= 64 else (1, 2, 3, 4)
+    else:  # k decides
+        return [kernel]
+    return [f"{kernel} k_split={split}" for split in splits]
 
 
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if tile_of(kernel)[1] >= 96])
@@ -143,7 +153,7 @@ def test_gates(kernel):
             format,
             m,
             2 * rows + 6,
-            1184,
+            k_for(kernel, 1184),
             gate=gate,
             w_global_scale="row",
             bias="row",
@@ -155,12 +165,7 @@ def test_gates(kernel):
             ("mxfp4", "gpt-oss", torch.bfloat16),
         ]
     ]
-    check_all(
-        [kernel]
-        if kernel in MOST_TOKENS
-        else [f"{kernel} k_split={split}" for split in splits(kernel)],
-        cases,
-    )
+    check_all(with_splits(kernel), cases)
 
 
 @each_format
@@ -179,6 +184,14 @@ def test_skinny_goes_round_its_ring(format, m, n, k):
     """With sums carried over several spans of k, or with each number of teams."""
     require("skinny")
     check_all(["skinny"], [Case(format, m, n, k, w_global_scale="row", bias="row")])
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel.startswith("tiny")])
+def test_tiny_reads_shuffled_codes(kernel):
+    layouts = {"w_layout": "aiter", "w_scale_layout": "aiter"}
+    check_all(
+        [kernel], [Case("mxfp4", 19, 80, 448, quantize_x=q, **layouts) for q in (False, True)]
+    )
 
 
 @each_format
@@ -218,7 +231,7 @@ def test_nan_reaches_only_its_outputs(family, format):
     operands = case_for(family, format, 40, 200, 2880, slices=2).build("cuda")
     operands.w_scale[0, 130, -1] = operands.w_scale[1, 199, 0] = reference.NAN_SCALE[format]
     if family != "gemv":
-        operands.x[1, -1, 2879] = torch.nan
+        operands.x[1, -1, -1] = torch.nan
     with _plan.force(family):
         result = operands.run()
     assert_equal(result.isnan(), operands.expected.isnan())
@@ -246,22 +259,42 @@ def test_fp8_keeps_blocks_far_below_the_largest():
         assert_equal(operands.run().double(), operands.expected)
 
 
-@pytest.mark.parametrize(
-    "family", [family for family in FAMILIES if family not in ("skinny", "wgmma_direct")]
-)
-def test_rounding_in_bfloat16_gives_the_values_of_quantize(family):
-    """Every bfloat16 from 2^-12 to 2^12, in blocks of mixed sizes, read back by an identity."""
+ROUNDING_FAMILIES = [family for family in FAMILIES if family not in ("skinny", "wgmma_direct")]
+
+
+def read_back(family, rows):
+    """What a kernel makes of each row of x when it quantises it, through an identity."""
     require(family)
-    bits = torch.arange(115 << 7, 139 << 7, dtype=torch.int16, device="cuda")
-    values = torch.cat([bits.view(torch.bfloat16), -bits.view(torch.bfloat16)])
-    order = (torch.arange(len(values)) % len(bits) + 700 * torch.rand(len(values))).argsort()
-    x = values[order].view(1, -1)
-    k = x.shape[1]
+    k = rows.shape[1]
     identity = torch.ops.fp4.quantize(torch.eye(k, device="cuda"), "mxfp4")
     assert serves(family, Case("mxfp4", 1, k, k, quantize_x=True), _plan.current_card())
+    options = {"quantize_x": True, "out_dtype": torch.float32}
     with _plan.force(family):
-        result = torch.ops.fp4.gemm(x, *identity, quantize_x=True, out_dtype=torch.float32)
-    assert_equal(result.double(), reference.dequantize(*reference.quantize(x, "mxfp4"), "mxfp4"))
+        return torch.cat([torch.ops.fp4.gemm(x, *identity, **options) for x in rows.split(1)])
+
+
+@pytest.mark.parametrize("family", ROUNDING_FAMILIES)
+@pytest.mark.parametrize("spread", [1, 700])
+@pytest.mark.parametrize("middle", [-20, 0, 20])
+def test_rounding_in_bfloat16_gives_the_values_of_quantize(family, middle, spread):
+    """Every bfloat16 within 2^12 of 2^middle, in blocks of like or of mixed sizes."""
+    bits = torch.arange(115 + middle << 7, 139 + middle << 7, dtype=torch.int16, device="cuda")
+    values = torch.cat([bits.view(torch.bfloat16), -bits.view(torch.bfloat16)])
+    order = (torch.arange(len(values)) % len(bits) + spread * torch.rand(len(values))).argsort()
+    x = values[order].view(-1, 1536)
+    expected = reference.dequantize(*reference.quantize(x, "mxfp4"), "mxfp4")
+    assert_equal(read_back(family, x).double(), expected)
+
+
+@pytest.mark.parametrize("family", ROUNDING_FAMILIES)
+def test_rounding_in_bfloat16_hides_no_inf_or_nan(family):
+    """Each row has one, in a place of its own within a block. The last row has none."""
+    x = torch.ones(4 * 32 + 1, 64, dtype=torch.bfloat16, device="cuda")
+    bits = torch.tensor([0x7F80, -0x80, 0x7FFF, -1], dtype=torch.int16, device="cuda")
+    x[range(128), [*range(32)] * 4] = bits.view(torch.bfloat16).repeat_interleave(32)
+    result = read_back(family, x)
+    assert result[:-1].isnan().all()
+    assert_equal(result[-1], x[-1].float())
 
 
 @contextmanager
@@ -273,7 +306,9 @@ def replayed(times):
         graph.replay()
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if "fp8" not in family])
+@pytest.mark.parametrize(
+    "family", [family for family in FAMILIES if family not in ("tiny", "wgmma_fp8")]
+)
 def test_overlapped_launches_wait_for_their_offsets(family):
     """The product before writes them: zero plus a bias that has their bits."""
     require(family)
@@ -303,7 +338,8 @@ def test_overlapped_launches_wait_for_their_offsets(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_overlapped_launches_wait_for_their_inputs(family):
     """Each kernel starts while the one before still writes its weight, or reads what it writes."""
-    case = case_for(family, "mxfp4", 24, 2048, 2048)
+    side = k_for(family, 2048)
+    case = case_for(family, "mxfp4", 24, side, side)
     operands = case.build("cuda")
     sources = torch.randn(6, case.n, case.k, device="cuda")
 

@@ -25,7 +25,8 @@ def sizes(largest_log2):
     [
         (1, 6144, 5120, {}, "gemv"),
         (1, 6144, 5120, {"x": "packed", "slices": 3, "scale_layout": "blocked"}, "gemv"),
-        (4, 1024, 256, {"quantize_x": True}, "mma"),
+        (4, 1024, 512, {"quantize_x": True}, "tiny"),
+        (4, 1024, 256, {"x": "packed"}, "mma"),
         (6, 32768, 4096, {}, "skinny"),
         (40, 32768, 5120, {}, "wgmma"),
         (4, 4096, 3072, {"slices": 64, "grouped": True}, "gemv"),
@@ -96,7 +97,7 @@ def test_invariant_plans_sum_in_one_order(format, batches, n, blocks, kind, card
 
 @pytest.mark.parametrize("name", [name for name in NVIDIA if name != "h100"])
 def test_only_hopper_has_wgmma(name):
-    assert {kernel.split()[0] for kernel in _plan.kernels(NVIDIA[name])} == {"gemv", "mma"}
+    assert {kernel.split()[0] for kernel in _plan.kernels(NVIDIA[name])} == {"gemv", "tiny", "mma"}
 
 
 def test_few_rows_are_split_along_k_to_fill_the_card():

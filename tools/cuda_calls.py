@@ -22,6 +22,7 @@ from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
 
 # Longer than a ring of stages, and ends inside a stage and inside a warp's share.
 K = 1184
+TINY_K = 416  # every tile of that kernel serves it
 FORMATS = tuple(reference.SCALE_LAYOUTS)
 KINDS: list[dict[str, Any]] = [
     *({"x": x, "quantize_x": False} for x in X_KINDS),
@@ -35,7 +36,8 @@ def ragged_case(kernel: str, format: str) -> Case:
     """One tile and a little more, in both directions."""
     tile = dict(word.split("=") for word in kernel.split()[1:])
     m = 1 if kernel == "gemv" else int(tile.get("tokens", 10)) + 3
-    case = Case(format, m, int(tile.get("rows", 128)) + 6, K, w_global_scale="row", bias="row")
+    k = TINY_K if kernel.startswith("tiny") else K
+    case = Case(format, m, int(tile.get("rows", 128)) + 6, k, w_global_scale="row", bias="row")
     return dataclasses.replace(case, quantize_x="fp8" in kernel)
 
 
@@ -82,6 +84,7 @@ def products(card: _plan.Card) -> Iterator[Product]:
         yield "", Case("nvfp4", 5, 21, K - 16, 2, **kind)
     yield "", Case("mxfp4", 5, 48, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
     yield "", Case("mxfp4", 5, 21, 0, bias="row")
+    yield "tiny", Case("nvfp4", 3, 21, K)
     # Sums carried over spans of k, and groups of an x that has parts.
     yield "skinny", Case("nvfp4", 11, 2200, 4128)
     for family in ("gemv", "mma", "wgmma"):

@@ -70,6 +70,8 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
   switch (plan.kernel) {
     case Kernel::gemv:
       return launch_gemv(p, plan, queue);
+    case Kernel::tiny:
+      return launch_tiny(p, plan, queue);
     case Kernel::mma:
       return launch_mma(plan.x_pass ? widen_x(p, scratch, queue) : p, plan, queue);
 #ifdef FP4_WITH_SM90

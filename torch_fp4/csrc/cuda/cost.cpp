@@ -52,7 +52,7 @@ double x_pass_us(const Product& p, const Plan& plan, const Card& card) {
 double gemv_us(const Product& p, const Plan& plan, const Card& card) {
   const double steps =
       double(slices_of_x(p)) * p.m * gemv_row_pairs(p) * plan.k_split / (4 * card.sm_count);
-  return 1.5 + (quantizes_slowly(p) ? 2.2 : 0) +
+  return 1.9 + (quantizes_slowly(p) ? 2.2 : 0) +
          slowest(weight_read_us(p, card) * slices_of_x(p) * p.m / active_slices(p),
                  0.11 * steps * bfloat16_parts(p));
 }
@@ -69,8 +69,16 @@ double skinny_us(const Product& p, const Plan& plan, const Card& card) {
   const double tile =
       std::max((is_wide ? 0.28 : 0.24) * ceil_div(teams * plan.k_split, 4) / teams, 0.4);
   const double read = weight_read_us(p, card) * columns / active_slices(p);
-  return (p.grouped ? 2.2 : 1.0) + load_tokens +
+  return (p.grouped ? 2.6 : 1.4) + load_tokens +
          slowest(read, spans * tiles * tile + (runs - 1) * load_tokens);
+}
+
+double tiny_us(const Product& p, const Plan& plan, const Card& card) {
+  const int row_warps = plan.tile.rows / 16;
+  const double warps = ceil_div(plan.blocks, card.sm_count) * plan.k_split * row_warps;
+  const double x_loads = plan.tile.tokens / 2 / row_warps;
+  return 1.0 + warps * (0.044 + (p.quantize_x ? 0.01 : 0.007) * x_loads) +
+         0.39 * weight_read_us(p, card);
 }
 
 double mma_us(const Product& p, const Plan& plan, const Card& card) {
@@ -87,7 +95,8 @@ double mma_us(const Product& p, const Plan& plan, const Card& card) {
   const double issue =
       ceil_div(warps, 4) * (steps * step + 0.2) + steps * step * (warps <= 4 ? 0.98 : 0.75);
   const double latency = 1.0 * steps * ceil_div(warps, resident);
-  return (p.grouped ? 2.1 : 1.1) + slowest(issue, latency, weight_read_us(p, card));
+  const double read = weight_read_us(p, card);
+  return (p.grouped ? 2.4 : 0.95) + slowest(issue, latency, read) + std::min(0.5 * read, 1.5);
 }
 
 double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
@@ -113,12 +122,13 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
                         : plan.kernel == Kernel::wgmma      ? 0.14
                                                             : 0.13;
   const double multiply = stages * rows / 64 * slowest(decode + 0.46 * tensor, tensor);
-  const double copy = stages * 12e-6 * kWgmmaStageK * (rows / 2 + tokens * token_bytes);
+  const double copy = stages * 9e-6 * kWgmmaStageK * (rows / 2 + tokens * token_bytes);
 
   const double results = 1e-3 * rows * tokens, share = 1.0 / plan.k_split;
-  const double ends =
-      waves * (1.6 + 0.034 * results * share + (teams > 1 ? 0.012 * results * teams : 0));
-  const double exchange = plan.k_split > 1 ? 0.46 + 0.15 * results * (1 - share) : 0;
+  // A first pass hides the start of the product.
+  const double ends = (plan.x_pass ? 0 : 0.4) + waves * (1.6 + 0.034 * results * share +
+                                                         (teams > 1 ? 0.018 * results * teams : 0));
+  const double exchange = plan.k_split > 1 ? 0.4 + 0.18 * results * (1 - share) : 0;
   // The widest grouped tile has few warps to hide behind when it shrinks.
   const double shrunk = p.grouped && tokens < 0.7 * plan.tile.tokens && rows == 128 ? 1.12 : 1;
   // Sharing saves power, which limits only long products.
@@ -131,6 +141,7 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
 float estimate_us(const Product& p, const Plan& plan, const Card& card) {
   const auto product_us = plan.kernel == Kernel::gemv     ? gemv_us
                           : plan.kernel == Kernel::skinny ? skinny_us
+                          : plan.kernel == Kernel::tiny   ? tiny_us
                           : plan.kernel == Kernel::mma    ? mma_us
                                                           : wgmma_us;
   return x_pass_us(p, plan, card) + product_us(p, plan, card);

@@ -52,7 +52,6 @@ class WeightColumn {
   }
 
   FP4_DEVICE void load_pair(int pair, PackedPiece (&rows)[2]) const {
-    using Scales = std::conditional_t<kFormat == Format::nvfp4, uint16_t, uint8_t>;
     // The two rows' words of blocked scales are neighbours.
     const uint2 words =
         kLayout == ScaleLayout::blocked ? load_and_fetch_around(scales(pair, 0)) : uint2{};
@@ -60,8 +59,9 @@ class WeightColumn {
     for (int member = 0; member < 2; ++member) {
       const uint4 v = load_once(codes(pair, member));
       rows[member] = {{v.x, v.y, v.z, v.w},
-                      kLayout == ScaleLayout::blocked ? (&words.x)[member]
-                                                      : load<Scales>(scales(pair, member))};
+                      kLayout == ScaleLayout::blocked
+                          ? (&words.x)[member]
+                          : load<ScaleBytes<kFormat>>(scales(pair, member))};
     }
   }
 
@@ -176,10 +176,10 @@ FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pa
     float sum = 0;
 #pragma unroll 4
     for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
-    float result = terms.finish(sum, correction, token_scale);
+    float result = terms.finisher(p, correction)(sum, token_scale);
     int column = row_of(i);
     if (p.gate) {
-      result = apply_gate(p.gate, result, __shfl_xor_sync(3 << (lane() & ~1), result, 1));
+      result = apply_gate_across_lanes(p.gate, result);
       column /= 2;
     }
     if (row_of(i) < p.n && !(p.gate && i % 2))
@@ -264,13 +264,15 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
   const int tokens = slices_of_x(p) * p.m;
   const int pairs = gemv_row_pairs(p), blocks = plan.blocks / tokens;
+  // Prefetches hold up all loads behind them, those of x too, which only a long run makes up for.
   // Rows that straddle L2's lines fetch more than they ask for.
+  const bool prefetches_far = pairs > 2 * blocks * plan.tile.rows && p.w.row_stride % 128 == 0;
   Parameters in = {p,
                    pairs / blocks,
                    pairs % blocks,
                    int(p.stored_row(2)),
                    int(p.stored_row(1)),
-                   p.w.row_stride % 128 == 0 ? 3 : 2};
+                   prefetches_far ? 3 : 2};
   const Grid grid = {dim3(blocks, tokens), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
                      2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
   // Each token of a grouped product is a slice of its own.

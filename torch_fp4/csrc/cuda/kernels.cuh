@@ -7,6 +7,7 @@ namespace fp4::cuda {
 
 void launch_gemv(const Product& p, const Plan& plan, const Queue& queue);
 void launch_skinny(const Product& p, const Plan& plan, const Queue& queue);
+void launch_tiny(const Product& p, const Plan& plan, const Queue& queue);
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue);
 void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
 void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue);

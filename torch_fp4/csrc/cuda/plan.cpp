@@ -40,6 +40,7 @@ class Planner {
         plain && card_.capability == 90 && (p_.n == 1 || p_.w.row_stride >= p_.k / 2);
     if (p_.batch_invariant) return visit_invariant(has_tma);
     if (plain && (p_.m == 1 || p_.grouped)) visit_gemv();
+    for (Tile tile : kTinyTiles) visit_tiny(tile);
     for (Tile tile : kMmaTiles) visit_mma(tile);
     if (!has_tma) return;
     visit_skinny();
@@ -113,6 +114,17 @@ class Planner {
     if (tiles * spans >= kLargest / kSkinnyWarps) return;
     visit_(Plan{Kernel::skinny, kSkinnyTile, int(ceil_div(warps, spans)),
                 std::min<int64_t>(tiles, card_.sm_count)});
+  }
+
+  void visit_tiny(Tile tile) const {
+    const int64_t k_split = round_up(ceil_div(p_.k, kMmaWarpK), kTinyStretchStep);
+    if (k_split == 0 || k_split * tile.rows > 16 * kTinyMaxWarps) return;
+    if (!tiny_takes(source_of(p_)) || p_.grouped || !has_whole_pieces(p_)) return;
+    const int64_t columns = ceil_div(p_.m, tile.tokens);
+    if (p_.n >= kLargest || std::max(columns, p_.slices) > kMaxGridSide) return;
+    if (suits(tile, p_.m, 8, 16))
+      visit_(
+          Plan{Kernel::tiny, tile, int(k_split), p_.slices * columns * ceil_div(p_.n, tile.rows)});
   }
 
   // Here and below, a `fixed_split` of zero means any.

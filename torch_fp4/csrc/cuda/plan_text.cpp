@@ -10,7 +10,7 @@
 namespace fp4::cuda {
 namespace {
 
-constexpr const char* kKernelNames[] = {"gemv",  "skinny",       "mma",
+constexpr const char* kKernelNames[] = {"gemv",  "skinny",       "tiny",     "mma",
                                         "wgmma", "wgmma_direct", "wgmma_fp8"};
 
 std::string name_of(Kernel kernel, Tile tile) {
@@ -46,6 +46,7 @@ std::string describe(const Plan& plan) {
 
 std::vector<std::string> list_kernels(int capability) {
   std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)]};
+  for (Tile tile : kTinyTiles) names.push_back(name_of(Kernel::tiny, tile));
   for (Tile tile : kMmaTiles) names.push_back(name_of(Kernel::mma, tile));
   if (capability != 90) return names;
   names.push_back(kKernelNames[int(Kernel::skinny)]);

@@ -9,7 +9,7 @@
 
 namespace fp4::cuda {
 
-enum class Kernel : uint8_t { gemv, skinny, mma, wgmma, wgmma_direct, wgmma_fp8 };
+enum class Kernel : uint8_t { gemv, skinny, tiny, mma, wgmma, wgmma_direct, wgmma_fp8 };
 
 // The weight rows and tokens that a block works on at a time.
 struct Tile {
@@ -28,7 +28,7 @@ constexpr int kLongestChain = 65536;
 enum class Source {
   bfloat16,
   narrow,     // packed or FP8
-  rounded,    // bfloat16 for round_to_codes
+  rounded,    // bfloat16 for Mxfp4Rounder
   quantized,  // any other float x that is quantised on the way
   wide,       // float16 or float32, in parts
 };
@@ -41,6 +41,11 @@ constexpr Source source_of(const Product& p) {
   return is_bfloat16                        ? Source::bfloat16
          : bits_per_element(p.x.dtype) <= 8 ? Source::narrow
                                             : Source::wide;
+}
+
+// Whether its conversion takes many registers.
+constexpr bool is_heavy(Source source) {
+  return source == Source::quantized || source == Source::wide;
 }
 
 // How many bfloat16 values hold one element of x exactly.
@@ -68,10 +73,18 @@ inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {32, 16}, {64, 1
 
 // As many as have room for their registers. Zero means that the kernel is not built.
 constexpr int mma_max_warps(Tile tile, Source source) {
-  const bool is_heavy = source == Source::quantized || source == Source::wide;
   if (tile.tokens == 32) return source == Source::bfloat16 ? 4 : 0;
   const bool converts_twice = tile.tokens == 16 && source != Source::bfloat16;
-  return tile.rows == 64 || is_heavy || converts_twice ? 8 : 16;
+  return tile.rows == 64 || is_heavy(source) || converts_twice ? 8 : 16;
+}
+
+constexpr int kTinyMaxWarps = 16;
+// Warps along k come in fours, which gives each result's row and pair of tokens a thread.
+constexpr int kTinyStretchStep = 4;
+inline constexpr Tile kTinyTiles[] = {{16, 8}, {32, 8}, {32, 16}, {64, 16}};
+
+constexpr bool tiny_takes(Source source) {
+  return source == Source::bfloat16 || source == Source::rounded;
 }
 
 constexpr Tile kSkinnyTile = {16, 16};
@@ -86,14 +99,14 @@ constexpr int skinny_teams(int k_split) { return std::min(kSkinnyWarps / k_split
 constexpr int kWgmmaStageK = 128;
 // clang-format off
 inline constexpr Tile kWgmmaTiles[] = {
-    {64, 16},  {64, 32},  {64, 64},
+    {64, 16},  {64, 32},  {64, 64},             {64, 128},
     {128, 16}, {128, 32}, {128, 64}, {128, 96}, {128, 128}, {128, 256},
     {192, 16}, {192, 32}, {192, 64},            {192, 128},
     {256, 16}, {256, 32}, {256, 64},            {256, 128}};
 inline constexpr Tile kWgmmaDirectTiles[] = {
-    {64, 16},  {64, 32},  {64, 48},  {64, 64}, {64, 128},
-    {128, 16}, {128, 32}, {128, 48},           {128, 128}, {128, 192}, {128, 256},
-                                               {192, 128}, {192, 160}};
+    {64, 16},  {64, 32},  {64, 48}, {64, 64}, {64, 96}, {64, 128},
+    {128, 16}, {128, 32}, {128, 48},                    {128, 128}, {128, 192}, {128, 256},
+                                                        {192, 128}, {192, 160}};
 // clang-format on
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
 // Grouped products have tiles of their own, which shrink to fit what a group has left.

@@ -20,14 +20,21 @@ FP4_DEVICE uint32_t bfloat16_part(const FloatPiece<kDtype>& x, int i, int part) 
   return __float_as_uint(rest);
 }
 
+// Eight bfloat16 elements.
+FP4_DEVICE uint4 to_word_order(uint4 x) {
+  return {permute_bytes(x.x, x.z, 0x5410), permute_bytes(x.x, x.z, 0x7632),
+          permute_bytes(x.y, x.w, 0x5410), permute_bytes(x.y, x.w, 0x7632)};
+}
+
 template <Dtype kDtype>
 FP4_DEVICE void to_word_order(const FloatPiece<kDtype>& x, int part, Pair (&pairs)[kPiece / 2]) {
 #pragma unroll
   for (int pair = 0; pair < kPiece / 2; ++pair) {
-    const int i = pair / 4 * 8 + pair % 4;
     if constexpr (kDtype == Dtype::bfloat16) {
-      pairs[pair] = permute_bytes(x.words[i / 2], x.words[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+      const uint4 eight = to_word_order(x.chunk(pair / 4));
+      pairs[pair] = (&eight.x)[pair % 4];
     } else {
+      const int i = pair / 4 * 8 + pair % 4;
       pairs[pair] = permute_bytes(bfloat16_part(x, i, part), bfloat16_part(x, i + 4, part), 0x7632);
     }
   }
@@ -56,9 +63,9 @@ FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token,
     to_word_order(FloatPiece<Dtype::bfloat16>(row, first_k, p.k), 0, pairs);
   } else if constexpr (kSource == Source::rounded) {
     FloatPiece<Dtype::bfloat16> x(row, first_k, p.k);
-    const uint32_t scale = mxfp4_scale_of(x.largest_bits(0, kPiece));
+    const Mxfp4Rounder round(largest_pair<x.kWords>(x.words));
 #pragma unroll
-    for (Pair& pair : x.words) pair = round_to_codes(pair, scale);
+    for (Pair& pair : x.words) pair = round(pair);
     to_word_order(x, 0, pairs);
   } else if constexpr (kSource == Source::quantized) {
     const float global_scale = p.x.global_scale.at(slice, token);

@@ -6,6 +6,8 @@
 // epilogue undoes the rest. A code times a scale has at most six significant bits: it is exact.
 #pragma once
 
+#include <type_traits>
+
 #include "core/formats.h"
 #include "cuda/common/ptx.cuh"
 
@@ -21,6 +23,9 @@ struct PackedPiece {
 
 template <Format kFormat>
 constexpr int kScalesPerPiece = kPiece / block_size(kFormat);
+
+template <Format kFormat>
+using ScaleBytes = std::conditional_t<kScalesPerPiece<kFormat> == 2, uint16_t, uint8_t>;
 
 // Which of a piece's scales covers one of its words.
 template <Format kFormat>

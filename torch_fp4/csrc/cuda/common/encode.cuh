@@ -53,7 +53,8 @@ FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, fl
   PackedPiece piece = {};
 #pragma unroll
   for (int first = 0; first < kPiece; first += kBlock) {
-    uint8_t scale = choose_scale<kFormat>(rule, x.largest_bits(first, kBlock), global_scale);
+    uint8_t scale =
+        choose_scale<kFormat>(rule, x.template largest_bits<kBlock>(first), global_scale);
     if constexpr (kSearch) {
       float block[kBlock];
 #pragma unroll
@@ -72,21 +73,33 @@ FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, fl
 }
 
 // `quantize_piece` for the commonest case, bfloat16 to MXFP4 with no global scale, works on two
-// elements at a time and never leaves bfloat16. This is `choose_scale` for it, with no branch.
-FP4_DEVICE uint32_t mxfp4_scale_of(uint32_t largest_bits) {
-  return largest_bits >= kInfinityBits ? nan_scale(Format::mxfp4)
-                                       : max((largest_bits + 0x200000) >> 23, 2u) - 2;
-}
+// elements at a time and never leaves bfloat16. Inf and NaN become NaN, and what lies beyond 2^121
+// may overflow.
+class Mxfp4Rounder {
+ public:
+  // One of the two has the block's largest magnitude. Its binade, which the default rule rounds up
+  // from 1.75 on, is four times the scale.
+  FP4_DEVICE explicit Mxfp4Rounder(Pair largest) {
+    const Pair both = larger_magnitudes(largest, permute_bytes(largest, 0, 0x1032));
+    binade_ = larger_magnitudes(both + 0x00200020 & 0x7F807F80, power_of_two_pair(-125));
+  }
 
-// Rounds to a code times that scale, under which nothing needs clipping. Inf and NaN become NaN, and
-// what lies beyond 2^121 may overflow.
-//
-// Beside 64 times itself, a number keeps one bit of its mantissa. Below the scale the codes are
-// evenly spaced, so 65 times the scale stands in: 64 times would fall into a finer binade.
-FP4_DEVICE Pair round_to_codes(Pair pair, uint32_t scale) {
-  const Pair large = raise_magnitudes(pair, max(scale * 128 + 2, 65u) * 0x00010001);
-  const Pair difference = multiply_add_pairs(large, power_of_two_pair(6) | kPairSigns, pair);
-  return multiply_add_pairs(large, power_of_two_pair(6), difference);
-}
+  // Of a finite block.
+  FP4_DEVICE uint32_t scale() const { return (binade_ >> 23) - 2; }
+
+  // Rounds to a code times the scale. Under that scale nothing needs clipping.
+  //
+  // Beside 64 times itself, a number keeps one bit of its mantissa. Below the scale the codes are
+  // evenly spaced, so 65 times the scale stands in: 64 times would fall into a finer binade.
+  FP4_DEVICE Pair operator()(Pair pair) const {
+    const Pair least = multiply_pairs(binade_, power_of_two_pair(-2) + 0x00020002);
+    const Pair large = raise_magnitudes(pair, least);
+    const Pair difference = multiply_add_pairs(large, power_of_two_pair(6) | kPairSigns, pair);
+    return multiply_add_pairs(large, power_of_two_pair(6), difference);
+  }
+
+ private:
+  Pair binade_;
+};
 
 }  // namespace fp4::cuda

@@ -9,13 +9,8 @@
 
 namespace fp4::cuda {
 
-FP4_DEVICE float load_float(const void* data, Dtype dtype, int64_t index) {
-  if (dtype == Dtype::float32) return static_cast<const float*>(data)[index];
-  if (dtype == Dtype::float16) return __half2float(static_cast<const __half*>(data)[index]);
-  return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[index]);
-}
-
 FP4_DEVICE void store_float(void* data, Dtype dtype, int64_t index, float value) {
+  __builtin_assume(__isGlobal(data));
   if (dtype == Dtype::float32) {
     static_cast<float*>(data)[index] = value;
   } else if (dtype == Dtype::float16) {
@@ -23,6 +18,12 @@ FP4_DEVICE void store_float(void* data, Dtype dtype, int64_t index, float value)
   } else {
     static_cast<__nv_bfloat16*>(data)[index] = __float2bfloat16(value);
   }
+}
+
+FP4_DEVICE void* address_of(const FloatView<void>& out, int64_t slice, int64_t row,
+                            int64_t column) {
+  return static_cast<char*>(out.data) +
+         (out.index(slice, row, column) << (out.dtype == Dtype::float32 ? 2 : 1));
 }
 
 // Two floats as two values of a 16-bit type.
@@ -42,21 +43,40 @@ FP4_DEVICE float apply_gate(const Gate& g, float gate, float up) {
   return (up + g.up_shift) * __fdividef(gate, 1 + __expf(-g.alpha * gate));
 }
 
-// What one weight row adds to the epilogue. Kernels load it early, to hide the latency.
-struct RowTerms {
-  float scale, bias;
+// Where an even lane has a gate and the next its up. Both call it, and the first gets the result.
+FP4_DEVICE float apply_gate_across_lanes(const Gate& g, float own) {
+  return apply_gate(g, own, __shfl_xor_sync(3 << (lane() & ~1), own, 1));
+}
 
+// What one weight row adds to the epilogue. Kernels load it early, to hide the latency, so nothing
+// is computed from it before `finisher`.
+class RowTerms {
+ public:
   // Rows past the end are harmless.
   FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row) {
     row = p.stored_row(min(row, p.n - 1));
-    scale = p.w.global_scale.at(slice, row);
-    bias = p.bias.data ? load_float(p.bias.data, p.bias.dtype, p.bias.index(slice, 0, row)) : 0.0f;
+    scale_ = p.w.global_scale.at(slice, row);
+    if (!p.bias.data) return;
+    const int64_t index = p.bias.index(slice, 0, row);
+    const bool is_wide = p.bias.dtype == Dtype::float32;
+    load_if<4>(is_wide, static_cast<const uint32_t*>(p.bias.data) + index, bias_bits_);
+    load_if<2>(!is_wide, static_cast<const uint16_t*>(p.bias.data) + index, bias_bits_);
   }
 
-  // `correction` is the power of two that the decoder left out.
-  FP4_DEVICE float finish(float sum, float correction, float token_scale) const {
-    return fmaf(sum * (scale * correction), token_scale, bias);
+  // Returns the function from a sum and its token's scale to the result. `correction` is the power
+  // of two that the decoder left out.
+  FP4_DEVICE auto finisher(const Product& p, float correction) const {
+    const uint32_t bits = materialize(bias_bits_);
+    const float scale = __uint_as_float(materialize(__float_as_uint(scale_))) * correction;
+    const float bias = p.bias.dtype == Dtype::float16
+                           ? __half2float(__ushort_as_half(bits))
+                           : __uint_as_float(p.bias.dtype == Dtype::float32 ? bits : bits << 16);
+    return [=](float sum, float token_scale) { return fmaf(sum * scale, token_scale, bias); };
   }
+
+ private:
+  float scale_;
+  uint32_t bias_bits_ = 0;
 };
 
 // Stores a lane's share of the tensor cores' results. Kernels give a lane two neighbouring weight
@@ -137,10 +157,11 @@ class FragmentStore {
 
   template <int kCount, class TokenScale>
   FP4_DEVICE void finish(float (&sums)[kCount][4], TokenScale token_scale) const {
+    const auto finish_first = terms_[0].finisher(p_, correction_),
+               finish_second = terms_[1].finisher(p_, correction_);
     for_each_token(sums, [&](int token, float& first, float& second) {
       const float scale = token_scale(token);
-      first = terms_[0].finish(first, correction_, scale);
-      second = terms_[1].finish(second, correction_, scale);
+      first = finish_first(first, scale), second = finish_second(second, scale);
     });
   }
 

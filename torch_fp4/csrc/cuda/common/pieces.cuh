@@ -15,6 +15,7 @@ struct PackedRow {
   const uint8_t* codes;
   const uint8_t* scales;
 
+  PackedRow() = default;
   FP4_DEVICE PackedRow(const uint8_t* codes, const uint8_t* scales)
       : codes(codes), scales(scales) {}
   FP4_DEVICE PackedRow(const Operand& operand, int64_t slice, int64_t row)
@@ -61,6 +62,17 @@ FP4_DEVICE PackedPiece load_packed_piece(const PackedRow& row, const PieceOffset
   return load_halves<kFormat>(row.plus(at.codes, at.scales), at.halves);
 }
 
+// One of the result's two values has the largest magnitude, or is NaN if any is.
+template <int kCount>
+FP4_DEVICE Pair largest_pair(const Pair* pairs) {
+  if constexpr (kCount == 1) {
+    return pairs[0];
+  } else {
+    return larger_magnitudes(largest_pair<kCount / 2>(pairs),
+                             largest_pair<kCount / 2>(pairs + kCount / 2));
+  }
+}
+
 // A piece of float elements, as they lie in memory.
 template <Dtype kDtype>
 struct FloatPiece {
@@ -76,6 +88,9 @@ struct FloatPiece {
       set_chunk(i, present[8 * i / kWords] ? load<uint4>(start + 16 * i) : uint4{});
   }
 
+  FP4_DEVICE uint4 chunk(int i) const {
+    return {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+  }
   FP4_DEVICE void set_chunk(int i, uint4 v) {
     words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
   }
@@ -93,18 +108,16 @@ struct FloatPiece {
     }
   }
 
-  // The largest `magnitude_bits` among `count` elements from `first` on.
-  FP4_DEVICE uint32_t largest_bits(int first, int count) const {
+  // The largest `magnitude_bits` among kCount elements from `first` on.
+  template <int kCount = kPiece>
+  FP4_DEVICE uint32_t largest_bits(int first = 0) const {
     if constexpr (kDtype == Dtype::bfloat16) {
-      __nv_bfloat162 largest = __habs2(as_bfloat162(words[first / 2]));
-#pragma unroll
-      for (int i = 2; i < count; i += 2)
-        largest = __hmax2_nan(largest, __habs2(as_bfloat162(words[(first + i) / 2])));
-      return max(as_pair(largest) << 16, as_pair(largest) & 0xFFFF0000);
+      const Pair largest = largest_pair<kCount / 2>(words + first / 2);
+      return larger_magnitudes(largest, largest << 16) & 0x7FFF0000;
     } else {
       uint32_t largest = 0;
 #pragma unroll
-      for (int i = 0; i < count; ++i) largest = max(largest, magnitude_bits((*this)[first + i]));
+      for (int i = 0; i < kCount; ++i) largest = max(largest, magnitude_bits((*this)[first + i]));
       return largest;
     }
   }

@@ -75,7 +75,7 @@ FP4_DEVICE T load(const void* address) {
   return *static_cast<const T*>(address);
 }
 
-// Loads one or two bytes, with no branch.
+// Loads up to four bytes, with no branch.
 template <int kBytes>
 FP4_DEVICE void load_if(bool condition, const void* address, uint32_t& value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
@@ -90,16 +90,43 @@ FP4_DEVICE void store_if(bool condition, void* address, uint32_t value) {
                "r"(value), "r"(int(condition)), "n"(8 * kBytes));
 }
 
+// Addresses of type uint32_t are in shared memory.
+FP4_DEVICE uint4 load_shared(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address));
+  return v;
+}
+
+FP4_DEVICE float2 load_shared_floats(uint32_t address) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(address));
+  return v;
+}
+
+FP4_DEVICE void store_shared(uint32_t address, uint4 v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+FP4_DEVICE void store_shared(uint32_t address, const float (&v)[4]) {
+  store_shared(address, uint4{__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]),
+                              __float_as_uint(v[3])});
+}
+
 // Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.
 FP4_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// Makes the compiler keep a value, which it would otherwise add up again from its terms.
+// Makes the compiler work a value out here and keep it, and not do so later or again.
 FP4_DEVICE uint32_t materialize(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
-FP4_DEVICE const uint8_t* materialize(const uint8_t* pointer) {
-  asm("" : "+l"(pointer));
+template <class T>
+FP4_DEVICE T* materialize(T* pointer) {
+  asm volatile("" : "+l"(pointer));
   return pointer;
 }
 
@@ -144,6 +171,15 @@ FP4_DEVICE Pair multiply_pairs(Pair a, Pair b) {
 }
 FP4_DEVICE Pair multiply_add_pairs(Pair a, Pair b, Pair c) {
   return as_pair(__hfma2(as_bfloat162(a), as_bfloat162(b), as_bfloat162(c)));
+}
+// NaN if either is. The results' signs mean nothing.
+FP4_DEVICE Pair larger_magnitudes(Pair a, Pair b) {
+#if __CUDA_ARCH__ >= 860
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return as_pair(__hmax2_nan(__habs2(as_bfloat162(a)), __habs2(as_bfloat162(b))));
+#endif
 }
 // Each value with its own sign, and at least the magnitude of `least`, which is positive.
 FP4_DEVICE Pair raise_magnitudes(Pair pair, Pair least) {

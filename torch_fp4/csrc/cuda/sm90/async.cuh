@@ -35,6 +35,11 @@ FP4_DEVICE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+template <int kThreads>
+FP4_DEVICE void sync_team(int team) {
+  asm volatile("bar.sync %0, %1;" ::"r"(2 + team), "n"(kThreads) : "memory");
+}
+
 FP4_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
@@ -70,25 +75,11 @@ FP4_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-FP4_DEVICE uint4 load_shared(uint32_t address) {
-  uint4 v;
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(address));
-  return v;
-}
-
 template <int kBytes>
 FP4_DEVICE uint32_t load_shared_bytes(uint32_t address) {
   uint32_t value;
   asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(value) : "r"(address), "n"(8 * kBytes));
   return value;
-}
-
-FP4_DEVICE void store_shared(uint32_t address, const float (&v)[4]) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v[0]), "f"(v[1]),
-               "f"(v[2]), "f"(v[3])
-               : "memory");
 }
 
 FP4_DEVICE void add_shared(float (&sums)[4], uint32_t address) {
@@ -153,10 +144,12 @@ FP4_DEVICE void send_to_block(int rank, uint32_t address, uint32_t barrier, cons
       : "memory");
 }
 
-// Waits for the cluster's threads that have not exited, but not for their stores.
-FP4_DEVICE void meet_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+// The wait is for the cluster's threads that have not exited, but not for their stores.
+FP4_DEVICE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
+FP4_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+FP4_DEVICE void meet_cluster() { arrive_in_cluster(), wait_for_cluster(); }
 
 // Of weights, for each multiprocessor: enough to keep memory busy. More would be served unevenly,
 // and starve the blocks that are late.

@@ -34,9 +34,10 @@ struct WordOrderCodes : OwnPieces {
 constexpr int kPassThreads = 64;
 constexpr int kStageBytes = 2 * kWgmmaStageK;
 
-// Each quad converts one stage of one token. The parts of eight tokens follow each other.
+// Each quad converts one stage of one token. The parts of eight tokens follow each other. With
+// 32 registers, a block can start beside one of the product before it.
 template <Format kFormat, Source kSource>
-__global__ void __launch_bounds__(kPassThreads)
+__global__ void __maxnreg__(is_heavy(kSource) ? 64 : 32)
     reorder_kernel(const __grid_constant__ Product p, Divisor stages, Divisor tokens, int parts,
                    uint8_t* out) {
   let_next_kernel_start();
@@ -45,6 +46,9 @@ __global__ void __launch_bounds__(kPassThreads)
   const int64_t row =
       (slice * round_up(tokens.value, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
   const int first_k = stage * kWgmmaStageK + threadIdx.x % 4 * kPiece;
+  // If x is not in L2, its loads would queue behind the product's first prefetches.
+  prefetch_to_l2_if(slice < slices_of_x(p) && first_k < p.k,
+                    p.x.row(slice, token) + first_k / 8 * bits_per_element(p.x.dtype));
   wait_for_previous_kernel();
   if (slice >= slices_of_x(p)) return;
 #pragma unroll 1

@@ -129,8 +129,7 @@ FP4_DEVICE uint32_t top_of_token(const Product& p, int slice, int token, float g
     uint32_t largest = 0;
 #pragma unroll 2
     for (int k = threadIdx.x * kPiece; k < p.k; k += kPassThreads * kPiece)
-      largest =
-          max(largest, FloatPiece<kDtype>(p.x.row(slice, token), k, p.k).largest_bits(0, kPiece));
+      largest = max(largest, FloatPiece<kDtype>(p.x.row(slice, token), k, p.k).largest_bits());
     return choose_scale<kMxfp4>(default_rule(kMxfp4), largest_in_block(largest), global_scale);
   }
 }
@@ -138,10 +137,13 @@ FP4_DEVICE uint32_t top_of_token(const Product& p, int slice, int token, float g
 // Times 2^-112, a bfloat16 has the bits of an E5M2 at the bottom of its exponent.
 FP4_DEVICE void round_to_e5m2(const FloatPiece<Dtype::bfloat16>& x, uint32_t top,
                               uint32_t (&fours)[kPiece / 4]) {
-  const uint32_t scale = mxfp4_scale_of(x.largest_bits(0, kPiece)), drop = top - scale;
+  // Scaled first, a block of any size can be rounded.
+  const uint32_t scale = Mxfp4Rounder(largest_pair<kPiece / 2>(x.words)).scale(),
+                 drop = top - scale;
   const Pair factor = drop > kLargestDrop ? 0 : power_of_two_pair(kTopScaleLog2 - 112 - int(drop));
+  const Mxfp4Rounder round(power_of_two_pair(2));
   const auto upper_bytes = [&](Pair pair) {
-    const Pair codes = round_to_codes(multiply_pairs(pair, power_of_two_pair(127 - scale)), 127);
+    const Pair codes = round(multiply_pairs(pair, power_of_two_pair(127 - scale)));
     return select_bits(kPairSigns, pair, multiply_pairs(codes, factor) << 3);
   };
 #pragma unroll

@@ -18,6 +18,8 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder
   static_assert(kSteps >= 2 * kBatch, "one batch is decoded while the one before it multiplies");
   // FP8 stages are so short that a warp must not wait for shared memory.
   constexpr bool kLoadsAhead = kType != Tokens::bfloat16;
+  // A team with only two stages must free one at once, or it would be refilled too late.
+  constexpr bool kDrains = S::kStages == 2 * S::kTeams;
   uint32_t ticket = 0, next_ticket, next_stage;
   const auto load_next = [&] {
     next_stage = ring.acquire(next_ticket);
@@ -44,12 +46,13 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder
       }
       commit_wgmmas();
       wait_for_wgmmas<1>();
-      if (step == 0) ring.release(previous, i > first);
+      if (!kDrains && step == 0) ring.release(previous, i > first);
     }
+    if (kDrains) wait_for_wgmmas<0>(), ring.release(ticket, true);
   }
   wait_for_wgmmas<0>();
   pin(sums);
-  ring.release(ticket, first < end);
+  if (!kDrains) ring.release(ticket, first < end);
 }
 
 // Four steps at a time where registers allow it. The assembler holds each loop's last batch in

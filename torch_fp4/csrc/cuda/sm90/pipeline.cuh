@@ -20,19 +20,24 @@ struct Parameters {
   Product p;
 };
 
-// Enough to keep memory busy until the first copies start. More would only delay them.
-constexpr int kEarlyPrefetchBytes = 16 * 1024;
+// Stages to prefetch while the previous kernel runs. With few tokens, 16 KB keep memory busy until
+// the first copies start. More would only delay them.
+template <class S>
+constexpr int kEarlyStages = S::kTokens >= 64 ? 1 : 16 * 1024 / (S::kRows * kCodeBoxBytes);
 
 // Copies one team's stages of a tile.
 template <class S, class In>
-FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, RingWriter<S>& ring) {
+FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_first,
+                          RingWriter<S>& ring) {
   const bool shares = S::kTeams == 1 && !S::kGrouped && in.schedule.sharers > 1;
   const int own_tokens = shares ? rank_in_cluster() * (S::kTokens / 2) : 0;
   const int strips = S::kGrouped ? work.strips : 1;
 #pragma unroll 1
   for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
+    // A large first stage travels alone. More would hold up those of the blocks that start late.
+    const bool waits = S::kTokens >= 128 && is_first && i == work.first_stage + team + S::kTeams;
     uint32_t barrier;
-    const uint32_t stage = ring.claim(strips, in.stages_in_flight, barrier);
+    const uint32_t stage = ring.claim(strips, waits ? S::kTeams : in.stages_in_flight, barrier);
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
     if constexpr (S::kScaleBytes > 0)
@@ -57,18 +62,17 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, RingWriter<S
 template <class S, class In>
 FP4_DEVICE void produce(const In& in, uint32_t shared, int team) {
   RingWriter<S> ring(shared, team);
-  bool started = S::kGrouped;
+  bool is_first = !S::kGrouped;  // a grouped schedule has waited already
   in.schedule.template for_each_tile<S>(in.p, [&](const Work& work) {
-    if (!started) {
-      constexpr int kAhead = kEarlyPrefetchBytes / (S::kRows * kCodeBoxBytes);
+    if (is_first) {
 #pragma unroll 1
-      for (int i = work.first_stage + team; i < min(work.end_stage, work.first_stage + kAhead);
-           i += S::kTeams)
+      for (int i = work.first_stage + team;
+           i < min(work.end_stage, work.first_stage + kEarlyStages<S>); i += S::kTeams)
         if (is_elected()) in.w.prefetch(work.slice(), work.first_row, i * kCodeBoxBytes);
       wait_for_previous_kernel();
-      started = true;
     }
-    copy_tile<S>(in, work, team, ring);
+    copy_tile<S>(in, work, team, is_first, ring);
+    is_first = false;
   });
   let_next_kernel_start();
 }

@@ -10,22 +10,37 @@ namespace fp4::cuda::sm90 {
 
 constexpr int kFragmentBytes = 4 * sizeof(float);
 
-// Team j ends up with the j-th share of the fragments, if there is one.
+// Team j ends up with the j-th share of the fragments, if there is one. A team leaves the other
+// shares in its own first stage, so that it need not wait for the slowest to do so.
 template <class S, int kShare>
 FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared,
                           float (&share)[kShare][4]) {
-  constexpr int kSlotBytes = S::kTeamThreads * kFragmentBytes;
+  constexpr int kSlotBytes = S::kTeamThreads * kFragmentBytes, kOwners = S::kFragments / kShare;
+  constexpr int kShareBytes = kShare * kSlotBytes;
   static_assert(S::kFragments % kShare == 0);
+  static_assert(std::min(kOwners, S::kTeams - 1) * kShareBytes <= S::kStageBytes);
+  const int team = S::team();
+  const auto place = [&](int from, int owner, int i) {
+    return shared + threadIdx.x % S::kTeamThreads * kFragmentBytes + from * S::kStageBytes +
+           (owner - (owner > from)) * kShareBytes + i * kSlotBytes;
+  };
+  sync_team<S::kTeamThreads>(team);
 #pragma unroll
-  for (int i = 0; i < S::kFragments; ++i)
-    store_shared(shared + threadIdx.x * kFragmentBytes + i * S::kTeams * kSlotBytes, sums[i]);
+  for (int i = 0; i < S::kFragments; ++i) {
+    if (i / kShare == team) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) share[i % kShare][j] = sums[i][j];
+    } else {
+      store_shared(place(team, i / kShare, i % kShare), sums[i]);
+    }
+  }
   sync_threads<S::kConsumers>();
-  if (S::team() * kShare >= S::kFragments) return;
-  const uint32_t first = shared + threadIdx.x % S::kTeamThreads * kFragmentBytes +
-                         S::team() * kShare * S::kTeams * kSlotBytes;
+  if (team >= kOwners) return;
 #pragma unroll
-  for (int i = 0; i < kShare * S::kTeams; ++i)
-    add_shared(share[i / S::kTeams], first + i * kSlotBytes);
+  for (int other = 1; other < S::kTeams; ++other) {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) add_shared(share[i], place(team ^ other, team, i));
+  }
 }
 
 // The same warp of every block deals its fragments round the blocks, and each stores what it is
@@ -37,7 +52,7 @@ FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, 
                                      int first_token) {
   constexpr int kHand = kCount >= 8 ? 2 : 1;  // fragments dealt at a time
   constexpr int kSlotBytes = S::kConsumers * kFragmentBytes;
-  constexpr int kInbox = S::kTeams > 1 ? S::kFragments * kSlotBytes : 0;  // past the teams' sums
+  constexpr int kInbox = S::kTeams > 1 ? S::kTeams * S::kStageBytes : 0;  // past the teams' sums
   static_assert(kInbox + (kCount / kHand + S::kMaxSplit - 1) * kHand * kSlotBytes <= S::kRingBytes);
   const int rank = rank_in_cluster(), warp = warp_uniform(threadIdx.x / kWarpSize);
   const auto slot = [&](int round, int source, int i) {
@@ -82,18 +97,19 @@ template <class S>
 FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, uint32_t shared,
                                  const Divisor& blocks,
                                  const FragmentStore<S::kScalesTokens>& store, int first_token) {
-  if (blocks.value > 1 || S::kTeams > 1) sync_threads<S::kConsumers>();
-  if (blocks.value > 1) meet_cluster();
+  if (blocks.value > 1) arrive_in_cluster();
   const auto finish = [&](auto& own, int count, int first_token) {
     if (blocks.value == 1) return store(first_token, own, count);
     add_blocks_and_store<S>(own, count, shared, blocks, store, first_token);
   };
   if constexpr (S::kTeams == 1) {
+    if (blocks.value > 1) sync_threads<S::kConsumers>(), wait_for_cluster();
     finish(sums, count, first_token);
   } else {
     constexpr int kShare = ceil_div(S::kFragments, S::kTeams);
     float share[kShare][4] = {};
     add_teams<S>(sums, shared, share);
+    if (blocks.value > 1) wait_for_cluster();
     const int first = S::team() * kShare;
     if (first >= count) return;
     finish(share, min(count - first, kShare), first_token + 8 * first);
