@@ -116,6 +116,21 @@ def test_more_tiles_than_multiprocessors(kernel):
     check_all(plans, [case])
 
 
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel.startswith("wgmma")])
+def test_stale_shared_memory_reaches_no_result(kernel):
+    """The tokens that a tile leaves unused are those of the product before, here NaN."""
+    require(kernel)
+    rows, tokens = tile_of(kernel)
+    options = {"quantize_x": "fp8" in kernel}
+    full = Case("mxfp4", tokens, 132 * rows, 2048, **options).build("cuda")
+    full.x.fill_(torch.nan)
+    operands = Case("mxfp4", tokens + 5, 2 * rows - 22, 2048, **options).build("cuda")
+    with _plan.force(kernel):
+        assert full.run().isnan().all()
+        result = operands.run()
+    operands.assert_close(result)
+
+
 GROUPED_PLANS = [
     *(kernel for kernel in KERNELS if kernel.split()[0] in ("gemv", "skinny", "mma")),
     "wgmma rows=192 tokens=64",

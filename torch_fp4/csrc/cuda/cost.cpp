@@ -116,9 +116,10 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
   const double stages = waves * round_up(ceil_div(p.k, kWgmmaStageK * plan.k_split), teams);
 
   // For one stage of 64 rows. The tensor cores' traffic in the register file slows the decoder.
+  // Two warpgroups cannot hide the direct one's loads.
   const int token_bytes = plan.kernel == Kernel::wgmma_fp8 ? 1 : 2;
   const double tensor = 0.00105 * tokens * token_bytes;
-  const double decode = plan.kernel == Kernel::wgmma_direct ? 0.19
+  const double decode = plan.kernel == Kernel::wgmma_direct ? (teams * rows > 128 ? 0.18 : 0.195)
                         : plan.kernel == Kernel::wgmma      ? 0.14
                                                             : 0.13;
   const double multiply = stages * rows / 64 * slowest(decode + 0.46 * tensor, tensor);

@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kTinyMaxWarps* kWarpSize, 2)
   float sums[kTokens / 8][4] = {};
   multiply_piece<kFormat>(w, x, sums);
   exchange.put_sums(sums);
-  const auto finish = terms.finisher(p, kSumCorrection<kFormat>);
+  const Finisher finish = terms.finisher(p, kSumCorrection<kFormat>);
   __syncthreads();
 
   if (results <= 0) return;

@@ -160,30 +160,28 @@ FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
 template <ScaleLayout kLayout>
 FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pair, int pairs,
                             const float* partial_sums, float correction) {
-  const int thread = thread_in_block(), threads = threads_in_block();
-  if (thread >= round_up(2 * pairs, kWarpSize)) {
+  const int first = warp_uniform(thread_in_block()), threads = threads_in_block();
+  if (first >= 2 * pairs) {
     // Most warps have no row to finish, and make room for the next kernel.
     asm volatile("bar.arrive 0, %0;" ::"r"(threads) : "memory");
     return;
   }
-  const auto row_of = [&](int i) { return row_at<kLayout>(first_pair + i / 2, i % 2); };
-  RowTerms terms(p, slice, row_of(thread));
-  const float token_scale = p.x.global_scale.at(token, 0);
-  asm volatile("bar.sync 0, %0;" ::"r"(threads) : "memory");
 #pragma unroll 1
-  for (int i = thread; i < 2 * pairs; i += threads) {
-    if (i != thread) terms = RowTerms(p, slice, row_of(i));
+  for (int start = first; start < 2 * pairs; start += threads) {
+    const int i = min(start + lane(), 2 * pairs - 1),
+              row = row_at<kLayout>(first_pair + i / 2, i % 2);
+    const float token_scale = p.x.global_scale.at(token, 0);
+    const Finisher finish = RowTerms(p, slice, row).finisher(p, correction);
+    void* out = materialize(address_of(p.out, token, 0, p.gate ? row / 2 : row));
+    const bool stores = start + lane() < 2 * pairs && row < p.n && !(p.gate && i % 2);
+    // All that needs no sums comes first: what follows holds up the next kernel.
+    if (start == first) asm volatile("bar.sync 0, %0;" ::"r"(threads) : "memory");
     float sum = 0;
 #pragma unroll 4
     for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
-    float result = terms.finisher(p, correction)(sum, token_scale);
-    int column = row_of(i);
-    if (p.gate) {
-      result = apply_gate_across_lanes(p.gate, result);
-      column /= 2;
-    }
-    if (row_of(i) < p.n && !(p.gate && i % 2))
-      store_float(p.out.data, p.out.dtype, p.out.index(token, 0, column), result);
+    float result = finish(sum, token_scale);
+    if (p.gate) result = apply_gate_across_lanes(p.gate, result);
+    if (stores) store_float(out, p.out.dtype, 0, result);
   }
 }
 

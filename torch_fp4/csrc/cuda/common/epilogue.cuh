@@ -48,6 +48,15 @@ FP4_DEVICE float apply_gate_across_lanes(const Gate& g, float own) {
   return apply_gate(g, own, __shfl_xor_sync(3 << (lane() & ~1), own, 1));
 }
 
+// From a sum and its token's global scale to the result.
+struct Finisher {
+  float scale, bias;
+
+  FP4_DEVICE float operator()(float sum, float token_scale) const {
+    return fmaf(sum * scale, token_scale, bias);
+  }
+};
+
 // What one weight row adds to the epilogue. Kernels load it early, to hide the latency, so nothing
 // is computed from it before `finisher`.
 class RowTerms {
@@ -63,15 +72,14 @@ class RowTerms {
     load_if<2>(!is_wide, static_cast<const uint16_t*>(p.bias.data) + index, bias_bits_);
   }
 
-  // Returns the function from a sum and its token's scale to the result. `correction` is the power
-  // of two that the decoder left out.
-  FP4_DEVICE auto finisher(const Product& p, float correction) const {
+  // `correction` is the power of two that the decoder left out.
+  FP4_DEVICE Finisher finisher(const Product& p, float correction) const {
     const uint32_t bits = materialize(bias_bits_);
     const float scale = __uint_as_float(materialize(__float_as_uint(scale_))) * correction;
     const float bias = p.bias.dtype == Dtype::float16
                            ? __half2float(__ushort_as_half(bits))
                            : __uint_as_float(p.bias.dtype == Dtype::float32 ? bits : bits << 16);
-    return [=](float sum, float token_scale) { return fmaf(sum * scale, token_scale, bias); };
+    return {scale, bias};
   }
 
  private:
@@ -157,8 +165,8 @@ class FragmentStore {
 
   template <int kCount, class TokenScale>
   FP4_DEVICE void finish(float (&sums)[kCount][4], TokenScale token_scale) const {
-    const auto finish_first = terms_[0].finisher(p_, correction_),
-               finish_second = terms_[1].finisher(p_, correction_);
+    const Finisher finish_first = terms_[0].finisher(p_, correction_),
+                   finish_second = terms_[1].finisher(p_, correction_);
     for_each_token(sums, [&](int token, float& first, float& second) {
       const float scale = token_scale(token);
       first = finish_first(first, scale), second = finish_second(second, scale);

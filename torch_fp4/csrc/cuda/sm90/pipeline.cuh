@@ -30,14 +30,17 @@ template <class S, class In>
 FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_first,
                           RingWriter<S>& ring) {
   const bool shares = S::kTeams == 1 && !S::kGrouped && in.schedule.sharers > 1;
-  const int own_tokens = shares ? rank_in_cluster() * (S::kTokens / 2) : 0;
   const int strips = S::kGrouped ? work.strips : 1;
+  const int tokens = S::kGrouped ? strips * S::kStripTokens : in.schedule.tile_tokens;
+  const int own_tokens = shares ? rank_in_cluster() * (tokens / 2) : 0;
 #pragma unroll 1
   for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
-    // A large first stage travels alone. More would hold up those of the blocks that start late.
-    const bool waits = S::kTokens >= 128 && is_first && i == work.first_stage + team + S::kTeams;
+    // Where tokens are most of it, the first stage travels alone. More would hold up the first
+    // stages of the blocks that start late.
+    const bool waits =
+        2 * S::kTokens > S::kRows && is_first && i == work.first_stage + team + S::kTeams;
     uint32_t barrier;
-    const uint32_t stage = ring.claim(strips, waits ? S::kTeams : in.stages_in_flight, barrier);
+    const uint32_t stage = ring.claim(tokens, waits ? S::kTeams : in.stages_in_flight, barrier);
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
     if constexpr (S::kScaleBytes > 0)
@@ -99,8 +102,9 @@ FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, co
     if (work.strips > kStrips) return multiply_tile<Math, 2 * kStrips>(in, work, ring, shared);
   }
   Math math(in.p, in.math, work);
-  const FragmentStore<S::kScalesTokens> store(in.p, work.group, work.first_row + S::own_row(),
-                                              Math::kCorrection);
+  const int row = work.first_row + S::own_row();
+  const FragmentStore<S::kScalesTokens> store(
+      in.p, work.group, row < work.first_own_row ? int(in.p.n) : row, Math::kCorrection);
   float sums[kStrips * S::kStripTokens / 8][4] = {};
   math.accumulate(work, ring, sums);
 
@@ -167,7 +171,8 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
   const Parameters<typename Math::Arguments> parameters = {
       make_box_source(p.w, weight_extent(p), S::kRows, kCodeBoxBytes),
       make_box_source(x.operand, {slices_of_x(p), x.rows, x.bytes},
-                      S::kStripTokens / schedule.sharers, kTokenBoxBytes),
+                      S::kGrouped ? S::kStripTokens : schedule.tile_tokens / schedule.sharers,
+                      kTokenBoxBytes),
       schedule,
       stages_in_flight<S>(p, plan),
       arguments,

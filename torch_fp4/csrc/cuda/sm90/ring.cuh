@@ -121,16 +121,16 @@ class RingWriter : RingCursor<S> {
  public:
   FP4_DEVICE RingWriter(uint32_t shared, int team) : RingCursor<S>(shared, team) {}
 
-  // Returns the stage to fill, and the barrier for its copies. Before that, the stage `in_flight`
-  // slots back must have arrived.
-  FP4_DEVICE uint32_t claim(int strips, int in_flight, uint32_t& barrier) {
+  // Returns the stage to fill with so many tokens, and the barrier for its copies. Before that, the
+  // stage `in_flight` slots back must have arrived.
+  FP4_DEVICE uint32_t claim(int tokens, int in_flight, uint32_t& barrier) {
     if (in_flight < S::kStages) {
       const int earlier = this->slot_ - in_flight;
       wait_for_phase(this->full(earlier < 0 ? earlier + S::kStages : earlier),
                      this->parity_ ^ (earlier < 0));
     }
     wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
-    const int missing = (S::kStrips - strips) * (S::kCodesOffset / S::kStrips);
+    const int missing = (S::kTokens - tokens) * S::kTokenBoxes * kTokenBoxBytes;
     barrier = this->full(this->slot_);
     if (is_elected()) arrive_expecting(barrier, S::kScalesOffset + S::kScaleBytes - missing);
     return this->advance();

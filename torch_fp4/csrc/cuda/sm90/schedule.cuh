@@ -10,19 +10,24 @@ namespace fp4::cuda::sm90 {
 // What one block does for one tile. Tokens are counted in parts here, and whole in `group`.
 struct Work {
   Group group;
-  int first_row, first_token, strips, first_stage, end_stage;
+  int first_own_row, first_row;  // the last tile moves back, over rows that are not its own
+  int first_token, strips, first_stage, end_stage;
 
   FP4_DEVICE int slice() const { return group.slice; }
 };
 
 // A cluster's blocks either split a tile along k, or take neighbouring rows and share their tokens.
+// Tiles keep within their operands: TMA fills a row past the end several times slower than it
+// copies one.
 class Schedule {
  public:
   Schedule(const Product& p, int64_t token_rows, int parts, const Plan& plan)
       : k_split(plan.k_split),
         sharers(plan.share_x ? 2 : 1),
         parts_log2(log2_of(parts)),
+        tile_tokens(share_of_tokens(token_rows, parts, plan)),
         stages_(ceil_div(p.k, kWgmmaStageK)),
+        last_first_row_(round_up(std::max<int64_t>(p.n - plan.tile.rows, 0), 8)),
         row_tiles_(ceil_div(p.n, sharers * plan.tile.rows)),
         panel_width_(panel_width(ceil_div(token_rows, plan.tile.tokens), plan)),
         panels_(ceil_div(token_rows, plan.tile.tokens) / panel_width_.value),
@@ -40,7 +45,8 @@ class Schedule {
 
   Divisor k_split;
   int sharers;
-  int parts_log2;  // neighbouring groups of eight tokens may be parts that add up to one
+  int parts_log2;   // neighbouring groups of eight tokens may be parts that add up to one
+  int tile_tokens;  // in use, in a dense product
 
  private:
   template <class S, class Body>
@@ -52,8 +58,14 @@ class Schedule {
       uint32_t rest = tile;
       const uint32_t column = panel_width_.peel(rest), row = row_tiles_.peel(rest),
                      panel = panels_.peel(rest);
-      body(Work{whole_slice(p, rest), int((row * sharers + row_rank) * S::kRows),
-                int((panel * panel_width_.value + column) * S::kTokens), 1,
+      const int own_row = (row * sharers + row_rank) * S::kRows;
+      const int first_token = (panel * panel_width_.value + column) * tile_tokens;
+      const int end = min((first_token + tile_tokens) >> parts_log2, int(p.m));
+      body(Work{{rest, 0, end},
+                own_row,
+                min(own_row, last_first_row_),
+                first_token,
+                1,
                 int(k_split.quotient(stages_ * k_rank)),
                 int(k_split.quotient(stages_ * (k_rank + 1)))});
     } while (S::kTeams == 1 && (tile += cluster_count()) < tiles_);
@@ -65,12 +77,12 @@ class Schedule {
     TokenTiles token_tiles(p, log2_of(S::kTokens) - parts_log2, parts_log2 ? 8 : 1);
     for (uint32_t tile = blockIdx.x;; tile += gridDim.x) {
       uint32_t column = tile;
-      const uint32_t row = row_tiles_.peel(column);
+      const int own_row = row_tiles_.peel(column) * S::kRows;
       Group group;
       int first;
       if (!token_tiles.find(column, group, first)) break;
       const int left = round_up(int(group.end) - first, 8) << parts_log2;
-      body(Work{group, int(row * S::kRows), first << parts_log2,
+      body(Work{group, own_row, min(own_row, last_first_row_), first << parts_log2,
                 warp_uniform(left > 2 * S::kStripTokens ? 4
                              : left > S::kStripTokens   ? 2
                                                         : 1),
@@ -78,6 +90,12 @@ class Schedule {
     }
     if (threadIdx.x < S::kConsumers)
       token_tiles.zero_rest(blockIdx.x * S::kConsumers + threadIdx.x, gridDim.x * S::kConsumers);
+  }
+
+  // The same for all tiles. What a tile leaves unused holds stale bytes, whose sums are dropped.
+  static int share_of_tokens(int64_t token_rows, int parts, const Plan& plan) {
+    const int step = std::max(plan.share_x ? 16 : 1, parts > 1 ? 8 * parts : 1);
+    return round_up(ceil_div(token_rows, ceil_div(token_rows, plan.tile.tokens)), step);
   }
 
   // Blocks that run together share a panel of tokens and a run of rows, so both stay in L2.
@@ -89,6 +107,7 @@ class Schedule {
   }
 
   uint32_t stages_;
+  int last_first_row_;
   Divisor row_tiles_, panel_width_, panels_;
   uint32_t tiles_;
 };
