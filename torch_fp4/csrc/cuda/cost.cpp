@@ -1,6 +1,6 @@
 // How long a plan takes, in microseconds. A kernel has fixed costs, and limits that overlap.
 //
-// The constants are fitted to the times of competing plans for some 400 products on an H100.
+// The constants are fitted to the times of competing plans for some 700 products on an H100.
 // Other cards borrow them; only the order of the estimates matters.
 #include <cmath>
 
@@ -126,9 +126,9 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card) {
   const double copy = stages * 9e-6 * kWgmmaStageK * (rows / 2 + tokens * token_bytes);
 
   const double results = 1e-3 * rows * tokens, share = 1.0 / plan.k_split;
-  // A first pass hides the start of the product.
-  const double ends = (plan.x_pass ? 0 : 0.4) + waves * (1.6 + 0.034 * results * share +
-                                                         (teams > 1 ? 0.018 * results * teams : 0));
+  const double start = plan.x_pass ? 0 : 0.4;  // a first pass hides it
+  const double ends =
+      start + waves * (1.6 + 0.034 * results * share + (teams > 1 ? 0.018 * results * teams : 0));
   const double exchange = plan.k_split > 1 ? 0.4 + 0.18 * results * (1 - share) : 0;
   // The widest grouped tile has few warps to hide behind when it shrinks.
   const double shrunk = p.grouped && tokens < 0.7 * plan.tile.tokens && rows == 128 ? 1.12 : 1;

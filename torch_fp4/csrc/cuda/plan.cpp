@@ -122,9 +122,8 @@ class Planner {
     if (!tiny_takes(source_of(p_)) || p_.grouped || !has_whole_pieces(p_)) return;
     const int64_t columns = ceil_div(p_.m, tile.tokens);
     if (p_.n >= kLargest || std::max(columns, p_.slices) > kMaxGridSide) return;
-    if (suits(tile, p_.m, 8, 16))
-      visit_(
-          Plan{Kernel::tiny, tile, int(k_split), p_.slices * columns * ceil_div(p_.n, tile.rows)});
+    const int64_t blocks = p_.slices * columns * ceil_div(p_.n, tile.rows);
+    if (suits(tile, p_.m, 8, 16)) visit_(Plan{Kernel::tiny, tile, int(k_split), blocks});
   }
 
   // Here and below, a `fixed_split` of zero means any.

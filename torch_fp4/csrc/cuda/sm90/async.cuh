@@ -35,6 +35,7 @@ FP4_DEVICE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+// The same for each team by itself.
 template <int kThreads>
 FP4_DEVICE void sync_team(int team) {
   asm volatile("bar.sync %0, %1;" ::"r"(2 + team), "n"(kThreads) : "memory");

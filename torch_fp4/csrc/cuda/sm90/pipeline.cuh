@@ -35,7 +35,7 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_firs
   const int own_tokens = shares ? rank_in_cluster() * (tokens / 2) : 0;
 #pragma unroll 1
   for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
-    // Where tokens are most of it, the first stage travels alone. More would hold up the first
+    // A first stage with many tokens travels alone. Others behind it would hold up the first
     // stages of the blocks that start late.
     const bool waits =
         2 * S::kTokens > S::kRows && is_first && i == work.first_stage + team + S::kTeams;
