@@ -25,7 +25,7 @@ def sizes(largest_log2):
     [
         (1, 6144, 5120, {}, "gemv"),
         (1, 6144, 5120, {"x": "packed", "slices": 3, "scale_layout": "blocked"}, "gemv"),
-        (4, 1024, 512, {"quantize_x": True}, "tiny"),
+        (4, 1024, 256, {"quantize_x": True}, "tiny"),
         (4, 1024, 256, {"x": "packed"}, "mma"),
         (6, 32768, 4096, {}, "skinny"),
         (40, 32768, 5120, {}, "wgmma"),
