@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import torch_fp4
-from torch_fp4 import _cpu, _plan
 from torch_fp4._bench import timing, trials
 from torch_fp4._bench.groups import GROUPS, Row
 from torch_fp4._bench.report import Report, Result
+from torch_fp4._native import cpu, planner
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
@@ -43,13 +43,13 @@ def python(*arguments):
 def test_info_as_a_process():
     out = python("-m", "torch_fp4", "info").stdout
     assert re.search(rf"^torch_fp4 +{re.escape(torch_fp4.__version__)}$", out, re.MULTILINE)
-    assert re.search(rf"^cpu .*{_cpu.isa()}", out, re.MULTILINE)
+    assert re.search(rf"^cpu .*{cpu.isa()}", out, re.MULTILINE)
 
 
 def test_info_plans_for_a_card_that_is_absent(cli):
     status, out, _ = cli("info --card h100 --shape 64x4096x2880x2 --format mxfp4 --quantize-x")
-    plan = _plan.describe(
-        "mxfp4", 64, 4096, 2880, slices=2, quantize_x=True, card=_plan.CARDS["h100"]
+    plan = planner.describe(
+        "mxfp4", 64, 4096, 2880, slices=2, quantize_x=True, card=planner.CARDS["h100"]
     )
     assert status == 0
     assert out.endswith(f"Kernels on h100:\n  mxfp4-64x4096x2880x2-quantize_x=True: {plan}\n")
@@ -58,14 +58,14 @@ def test_info_plans_for_a_card_that_is_absent(cli):
 def test_info_lists_the_kernels_of_a_card(cli):
     _, out, _ = cli("info --card a100")
     listed = out.partition("Kernels on a100:\n")[2].splitlines()
-    assert [line.strip() for line in listed] == _plan.kernels(_plan.CARDS["a100"])
+    assert [line.strip() for line in listed] == planner.kernels(planner.CARDS["a100"])
 
 
 def test_check_passes_on_every_isa(cli):
     status, out, _ = cli("check --device cpu")
     assert status == 0, out
     assert re.findall(r"cpu (\w+): ([1-9]\d+) of \2 passed", out) == [
-        (isa, out.split()[2]) for isa in _cpu.isas()
+        (isa, out.split()[2]) for isa in cpu.isas()
     ]
 
 
@@ -74,7 +74,7 @@ def test_check_names_what_fails(cli):
     status, out, _ = cli("check --device cpu")
     assert status == 1
     for name in "mxfp4-13x131x608: ", "quantize-mxfp4-float16", "dequantize-mxfp4-float32":
-        assert f"FAILED cpu {_cpu.isa()}: {name}" in out
+        assert f"FAILED cpu {cpu.isa()}: {name}" in out
     assert "nvfp4" not in out
 
 
@@ -93,7 +93,7 @@ def test_bench_prints_what_it_writes(cli):
     for row in results:
         ours, bf16, float32 = (row["times_us"][name] for name in ("torch_fp4", "bf16", "float32"))
         cells = f"{ours:.1f} {bf16:.1f} {bf16 / ours:.2f}x {float32:.1f} {float32 / ours:.2f}x"
-        assert [row["format"], row["shape"], *cells.split(), _cpu.isa()] in lines
+        assert [row["format"], row["shape"], *cells.split(), cpu.isa()] in lines
     product = math.prod(row["times_us"]["bf16"] / row["times_us"]["torch_fp4"] for row in results)
     assert lines[-1][:3] == ["geometric", "mean", f"{product**0.25:.2f}x"]
 

@@ -15,7 +15,7 @@ from vocabulary import (
     each_layout,
 )
 
-from torch_fp4 import _cpu
+from torch_fp4._native import cpu
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
@@ -27,9 +27,9 @@ each_rule = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(params=_cpu.isas())
+@pytest.fixture(params=cpu.isas())
 def isa(request):
-    with _cpu.force_isa(request.param):
+    with cpu.force_isa(request.param):
         yield request.param
 
 
@@ -51,18 +51,18 @@ def check_in_float32(format, m, n, k, **options):
 
 
 def test_forcing_an_isa():
-    assert (_cpu.isas()[0], _cpu.isas()[-1]) == ("portable", _cpu.isa())
-    with _cpu.force_isa("portable"):
-        assert _cpu.isa() == "portable"
-    with pytest.raises(ValueError, match=r"expected one of .* got 'mmx'"), _cpu.force_isa("mmx"):
+    assert (cpu.isas()[0], cpu.isas()[-1]) == ("portable", cpu.isa())
+    with cpu.force_isa("portable"):
+        assert cpu.isa() == "portable"
+    with pytest.raises(ValueError, match=r"expected one of .* got 'mmx'"), cpu.force_isa("mmx"):
         pass
-    assert _cpu.isa() == _cpu.isas()[-1]
+    assert cpu.isa() == cpu.isas()[-1]
 
 
 def test_avx2_is_found_where_torch_finds_it():
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("this CPU has no AVX2")
-    assert _cpu.isa() == "avx2"
+    assert cpu.isa() == "avx2"
 
 
 @on_each_isa
@@ -185,8 +185,8 @@ def test_quantize_random_bits(format, rule, dtype):
 @each_format
 def test_search_gives_the_same_bytes_on_every_isa(format):
     x, results = torch.randn(300, 544), []
-    for name in _cpu.isas():
-        with _cpu.force_isa(name):
+    for name in cpu.isas():
+        with cpu.force_isa(name):
             results.append(fp4.quantize(x, format, rule="search"))
     assert not torch.equal(results[0][1], fp4.quantize(x, format)[1])
     assert_equal(results[-1], results[0])

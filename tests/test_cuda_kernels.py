@@ -8,13 +8,13 @@ import pytest
 import torch
 from vocabulary import KINDS, assert_equal, each_format, unit
 
-from torch_fp4 import _plan
 from torch_fp4._bench.plans import serves
+from torch_fp4._native import planner
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
 pytestmark = pytest.mark.cuda
-KERNELS = _plan.kernels(_plan.CARDS["h100"])
+KERNELS = planner.kernels(planner.CARDS["h100"])
 FAMILIES = sorted({kernel.split()[0] for kernel in KERNELS})
 MOST_TOKENS = {"gemv": 1, "skinny": 16}
 
@@ -23,10 +23,10 @@ def check_all(plans, cases):
     """Runs each case on each plan that serves it. Every plan must serve some case."""
     used = set()
     for case in cases:
-        serving = [plan for plan in plans if serves(plan, case, _plan.current_card())]
+        serving = [plan for plan in plans if serves(plan, case, planner.current_card())]
         operands = case.build("cuda") if serving else None
         for plan in serving:
-            with _plan.force(plan):
+            with planner.force(plan):
                 result = operands.run()
                 operands.assert_close(result)
                 assert_equal(operands.run(), result)
@@ -35,7 +35,7 @@ def check_all(plans, cases):
 
 
 def require(kernel):
-    listed = _plan.kernels(_plan.current_card())
+    listed = planner.kernels(planner.current_card())
     if not any(set(kernel.split()) <= set(name.split()) for name in listed):
         pytest.skip(f"this card does not run {kernel}")
 
@@ -63,7 +63,7 @@ def case_for(family, format, m, n, k, **options):
         pytest.skip("the FP8 tensor cores serve MXFP4 alone")
     m, k = min(m, MOST_TOKENS.get(family, m)), k_for(family, k)
     case = Case(format, m, n, k, quantize_x="fp8" in family, out_dtype=torch.float32, **options)
-    assert serves(family, case, _plan.current_card())
+    assert serves(family, case, planner.current_card())
     return case
 
 
@@ -125,7 +125,7 @@ def test_stale_shared_memory_reaches_no_result(kernel):
     full = Case("mxfp4", tokens, 132 * rows, 2048, **options).build("cuda")
     full.x.fill_(torch.nan)
     operands = Case("mxfp4", tokens + 5, 2 * rows - 22, 2048, **options).build("cuda")
-    with _plan.force(kernel):
+    with planner.force(kernel):
         assert full.run().isnan().all()
         result = operands.run()
     operands.assert_close(result)
@@ -247,7 +247,7 @@ def test_nan_reaches_only_its_outputs(family, format):
     operands.w_scale[0, 130, -1] = operands.w_scale[1, 199, 0] = reference.NAN_SCALE[format]
     if family != "gemv":
         operands.x[1, -1, -1] = torch.nan
-    with _plan.force(family):
+    with planner.force(family):
         result = operands.run()
     assert_equal(result.isnan(), operands.expected.isnan())
     operands.assert_close(result)
@@ -260,7 +260,7 @@ def test_every_exact_scale(family, format):
     scales = range(0x7F) if format == "nvfp4" else range(127 - 32, 127 + 33)
     operands = unit(case_for(family, format, 20, len(scales), 256), "cuda")
     operands.w_scale[:] = torch.tensor(scales, dtype=torch.uint8)[:, None]
-    with _plan.force(family):
+    with planner.force(family):
         assert_equal(operands.run().double(), operands.expected)
 
 
@@ -270,7 +270,7 @@ def test_fp8_keeps_blocks_far_below_the_largest():
     operands.w[:, :16] = 0
     operands.w[:, 16:] = 0x11  # 0.5, the first value to underflow
     operands.w_scale[:, 0] += torch.arange(25, dtype=torch.uint8, device="cuda")
-    with _plan.force("wgmma_fp8"):
+    with planner.force("wgmma_fp8"):
         assert_equal(operands.run().double(), operands.expected)
 
 
@@ -282,9 +282,9 @@ def read_back(family, rows):
     require(family)
     k = rows.shape[1]
     identity = torch.ops.fp4.quantize(torch.eye(k, device="cuda"), "mxfp4")
-    assert serves(family, Case("mxfp4", 1, k, k, quantize_x=True), _plan.current_card())
+    assert serves(family, Case("mxfp4", 1, k, k, quantize_x=True), planner.current_card())
     options = {"quantize_x": True, "out_dtype": torch.float32}
-    with _plan.force(family):
+    with planner.force(family):
         return torch.cat([torch.ops.fp4.gemm(x, *identity, **options) for x in rows.split(1)])
 
 
@@ -343,7 +343,7 @@ def test_overlapped_launches_wait_for_their_offsets(family):
             results.append(operands.run(offsets=offsets))
         return torch.stack(results)
 
-    with _plan.force(family):
+    with planner.force(family):
         expected = torch.stack([operands.run(offsets=routing) for routing in routings])
         with replayed(20):
             result = chain()
@@ -370,7 +370,7 @@ def test_overlapped_launches_wait_for_their_inputs(family):
         return torch.stack(results)
 
     scale = torch.tensor(case.k**-0.5, device="cuda")
-    with _plan.force(family):
+    with planner.force(family):
         expected = chain(torch.cuda.synchronize)
         with replayed(20):
             result = chain(lambda: None)

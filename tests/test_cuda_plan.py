@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from vocabulary import FORMATS, KINDS
 
-from torch_fp4 import _plan
+from torch_fp4._native import planner
 
-H100 = _plan.CARDS["h100"]
-NVIDIA = {name: card for name, card in _plan.CARDS.items() if not card.is_amd}
+H100 = planner.CARDS["h100"]
+NVIDIA = {name: card for name, card in planner.CARDS.items() if not card.is_amd}
 
 
 def plan(format, m, n, k, card=H100, **options):
-    kernel, *words = _plan.describe(format, m, n, k, card=card, **options).split()
+    kernel, *words = planner.describe(format, m, n, k, card=card, **options).split()
     return {"kernel": kernel} | {key: int(value) for key, value in (w.split("=") for w in words)}
 
 
@@ -67,7 +67,7 @@ def test_any_product_gets_a_plan_that_the_card_can_run(format, m, n, blocks, sli
     k = blocks * (16 if format == "nvfp4" else 32)
     chosen = plan(format, m, n, k, card, slices=slices, **kind)
     name = "{kernel} rows={rows} tokens={tokens}".format(**chosen)
-    assert {chosen["kernel"], name} & set(_plan.kernels(card))
+    assert {chosen["kernel"], name} & set(planner.kernels(card))
     assert chosen["blocks"] > 0
     if m <= 16:  # the weight is read once
         assert chosen["tokens"] >= m
@@ -97,7 +97,11 @@ def test_invariant_plans_sum_in_one_order(format, batches, n, blocks, kind, card
 
 @pytest.mark.parametrize("name", [name for name in NVIDIA if name != "h100"])
 def test_only_hopper_has_wgmma(name):
-    assert {kernel.split()[0] for kernel in _plan.kernels(NVIDIA[name])} == {"gemv", "tiny", "mma"}
+    assert {kernel.split()[0] for kernel in planner.kernels(NVIDIA[name])} == {
+        "gemv",
+        "tiny",
+        "mma",
+    }
 
 
 def test_few_rows_are_split_along_k_to_fill_the_card():
@@ -108,8 +112,8 @@ def test_few_rows_are_split_along_k_to_fill_the_card():
 
 def test_forcing_nests_and_ends():
     usual = plan("nvfp4", 40, 4096, 4096)
-    with _plan.force("mma rows=32 k_split=4"):
-        with _plan.force("wgmma tokens=128"):
+    with planner.force("mma rows=32 k_split=4"):
+        with planner.force("wgmma tokens=128"):
             assert plan("nvfp4", 40, 4096, 4096)["tokens"] == 128
         forced = plan("nvfp4", 40, 4096, 4096)
         assert (forced["kernel"], forced["rows"], forced["k_split"]) == ("mma", 32, 4)
@@ -118,11 +122,11 @@ def test_forcing_nests_and_ends():
 
 def test_a_forced_plan_that_cannot_serve_changes_nothing():
     usual = plan("nvfp4", 40, 4096, 4096)
-    with _plan.force("gemv"):
+    with planner.force("gemv"):
         assert plan("nvfp4", 40, 4096, 4096) == usual
 
 
 @pytest.mark.parametrize("words", ["", " ", "fastest", "mma rows", "mma rows=", "mma rows=x"])
 def test_other_words_are_refused(words):
-    with pytest.raises(ValueError, match="plan: expected words such as"), _plan.force(words):
+    with pytest.raises(ValueError, match="plan: expected words such as"), planner.force(words):
         pass

@@ -11,7 +11,7 @@ from gradient_checks import (
 from torch.utils.checkpoint import checkpoint
 from vocabulary import SCALE_DTYPE, WEIGHT_ONLY_KINDS, assert_all, each_format, each_of, unit
 
-from torch_fp4._gradients import tiles
+from torch_fp4._dispatch.gradients import tiles
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 

@@ -15,8 +15,8 @@ from gradient_checks import (
 from torch.utils.checkpoint import checkpoint
 from vocabulary import GROUPED_AND_GATED, WEIGHT_ONLY_KINDS, assert_all, assert_equal, each_of
 
-from torch_fp4._gradients import input_gradient, tiles
-from torch_fp4._gradients.groups import cut_into_bands
+from torch_fp4._dispatch.gradients import input_gradient, tiles
+from torch_fp4._dispatch.gradients.groups import cut_into_bands
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
 

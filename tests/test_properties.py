@@ -20,7 +20,8 @@ from vocabulary import (
     run_into,
 )
 
-from torch_fp4 import _cpu, _plan, batch_invariant
+from torch_fp4 import batch_invariant
+from torch_fp4._native import cpu, planner
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
 
@@ -130,15 +131,15 @@ some_placements = st.dictionaries(one_of(*TENSORS), placements, max_size=4)
 
 def kernels_of(device):
     if device == "cpu":
-        return one_of(*_cpu.isas())
-    plans = st.tuples(one_of(*_plan.kernels(_plan.current_card())), one_of("", "", "k_split=3"))
+        return one_of(*cpu.isas())
+    plans = st.tuples(one_of(*planner.kernels(planner.current_card())), one_of("", "", "k_split=3"))
     return st.none() | plans.map(" ".join)
 
 
 def selected(kernel, device):
     if kernel is None:
         return nullcontext()
-    return _cpu.force_isa(kernel) if device == "cpu" else _plan.force(kernel)
+    return cpu.force_isa(kernel) if device == "cpu" else planner.force(kernel)
 
 
 def placed_arguments(operands, placed, typed):

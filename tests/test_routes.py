@@ -11,14 +11,16 @@ import torch
 from test_contest import gemv_problem
 from vocabulary import FLOAT_DTYPES, NARROW_KINDS, assert_all, each_of, run_into, unit
 
-from torch_fp4 import _native, _plan, _routes, batch_invariant, contest
+from torch_fp4 import _native, batch_invariant, contest
 from torch_fp4._cli import main
+from torch_fp4._dispatch import routes
+from torch_fp4._dispatch.routes.product import Product
 from torch_fp4._formats import BLOCKED, NVFP4
-from torch_fp4._routes.product import Product
+from torch_fp4._native import planner, route_mode
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
-pytestmark = pytest.mark.filterwarnings("error::torch_fp4._routes.RouteWarning")
+pytestmark = pytest.mark.filterwarnings("error::torch_fp4._dispatch.routes.RouteWarning")
 each_w4a4 = each_of({name: NARROW_KINDS[name] for name in ("quantize_x", "packed")})
 
 
@@ -27,10 +29,10 @@ def play(monkeypatch):
     """Gives the CPU the routes of a card of this capability."""
 
     def start(capability):
-        monkeypatch.setattr(_routes, "capability_of", lambda device: capability)
+        monkeypatch.setattr(routes, "capability_of", lambda device: capability)
         _native.library.torch_fp4_forget_routes()
 
-    with _routes.mode("auto"):
+    with route_mode.force("auto"):
         yield start
 
 
@@ -39,7 +41,7 @@ def blackwell(play, monkeypatch):
     kernels = stand_ins.TorchKernels()
     monkeypatch.setattr(torch, "_scaled_mm", kernels.nvfp4)
     monkeypatch.setattr(torch, "_scaled_mm_v2", kernels.mxfp4)
-    monkeypatch.setattr(_routes.scaled_mm, "has_mxfp4", lambda: True)
+    monkeypatch.setattr(routes.scaled_mm, "has_mxfp4", lambda: True)
     play(100)
     return kernels
 
@@ -49,7 +51,7 @@ def aiter(request, play, monkeypatch):
     folder = stand_ins.find_aiter() or pytest.skip("aiter's source is not here; see .ci/rocm")
     library = stand_ins.Aiter(folder)
     monkeypatch.setitem(sys.modules, "aiter.ops.gemm_op_a4w4", library.module(request.param))
-    monkeypatch.setattr(_routes.aiter, "is_installed", lambda: True)
+    monkeypatch.setattr(routes.aiter, "is_installed", lambda: True)
     play(950)
     return library
 
@@ -154,7 +156,7 @@ def test_what_scaled_mm_cannot_serve_stays_here(blackwell, change):
     ],
 )
 def test_what_each_card_offers(blackwell, play, monkeypatch, capability, mslk, formats):
-    monkeypatch.setattr(_routes.scaled_mm, "has_mxfp4", lambda: mslk)
+    monkeypatch.setattr(routes.scaled_mm, "has_mxfp4", lambda: mslk)
     play(capability)
     cases = [dataclasses.replace(SERVED, format=format) for format in ("nvfp4", "mxfp4")]
     assert [case.format for case in cases if calls_for(case, blackwell)] == formats
@@ -163,7 +165,7 @@ def test_what_each_card_offers(blackwell, play, monkeypatch, capability, mslk, f
 def test_a_device_is_asked_once(play, monkeypatch):
     asked = []
     play(90)
-    monkeypatch.setattr(_routes, "capability_of", lambda device: asked.append(device) or 90)
+    monkeypatch.setattr(routes, "capability_of", lambda device: asked.append(device) or 90)
     for _ in range(3):
         SERVED.build().run()
     assert asked == [torch.device("cpu")]
@@ -171,13 +173,16 @@ def test_a_device_is_asked_once(play, monkeypatch):
 
 def test_any_m_on_request(blackwell):
     operands, data = gemv_problem(128, 256, 2, "cpu")
-    with _routes.mode("always"):
+    with route_mode.force("always"):
         operands.assert_close(contest.nvfp4_gemv(data)[:, 0].t())
     assert len(blackwell.calls) == 2
 
 
 def test_turned_off_or_overruled_by_a_plan(blackwell):
-    for context in (_routes.mode("off"), _plan.force(_plan.kernels(_plan.CARDS["b200"])[0])):
+    for context in (
+        route_mode.force("off"),
+        planner.force(planner.kernels(planner.CARDS["b200"])[0]),
+    ):
         with context:
             assert calls_for(SERVED, blackwell) == 0
         assert calls_for(SERVED, blackwell) == 1
@@ -190,8 +195,8 @@ def test_turned_off_or_overruled_by_a_plan(blackwell):
 def test_the_environment_variable(fresh_python, setting, printed):
     program = """
         try:
-            from torch_fp4 import _routes
-            print(_routes.names(100))
+            from torch_fp4._dispatch import routes
+            print(routes.names(100))
         except ValueError as error:
             print(error)
     """
@@ -212,7 +217,7 @@ def refuse(*arguments, **options):
 
 def test_a_refusal_falls_back_and_says_so(blackwell, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", refuse)
-    with pytest.warns(_routes.RouteWarning, match="scaled_mm route failed.*=off.*NOT_SUPPORTED"):
+    with pytest.warns(routes.RouteWarning, match="scaled_mm route failed.*=off.*NOT_SUPPORTED"):
         assert calls_for(SERVED, blackwell) == 0
 
 
@@ -291,7 +296,7 @@ def test_another_package_named_aiter_is_left_alone(monkeypatch, tmp_path, file, 
     (tmp_path / file).write_text("raise SystemExit")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.delitem(sys.modules, "aiter", raising=False)
-    assert _routes.names(950) == ["aiter"] * is_amds
+    assert routes.names(950) == ["aiter"] * is_amds
 
 
 @pytest.fixture
@@ -317,7 +322,7 @@ def test_check_covers_aiter(aiter, check_routes):
 
 def test_info_names_the_route(capsys):
     product = ["--format", "nvfp4", "--quantize-x", "--shape", "64x4096x4096", "1x4096x4096"]
-    with _routes.mode("auto"):
+    with route_mode.force("auto"):
         main(["info", "--card", "b200", *product])
     large, small = capsys.readouterr().out.splitlines()[-2:]
     assert large.endswith(": scaled_mm route")

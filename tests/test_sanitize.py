@@ -9,9 +9,9 @@ import cuda_calls
 import pytest
 import sanitize
 
-from torch_fp4 import _plan
+from torch_fp4._native import planner
 
-H100 = _plan.CARDS["h100"]
+H100 = planner.CARDS["h100"]
 NO_ERRORS = "echo '========= ERROR SUMMARY: 0 errors'"
 A_WARNING = "echo '========= RACECHECK SUMMARY: 1 hazard displayed (0 errors, 1 warning)'"
 
@@ -47,7 +47,7 @@ def test_one_fault_fails_the_command(racecheck, verdict, tmp_path):
 
 def test_the_calls_reach_every_kernel():
     products = list(cuda_calls.products(H100))
-    for kernel in _plan.kernels(H100):
+    for kernel in planner.kernels(H100):
         own = [(plan, case) for plan, case in products if f"{plan} ".startswith(f"{kernel} ")]
         formats, ops = {case.format for _, case in own}, {case.op_name for _, case in own}
         if "fp8" in kernel:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp4 import _plan
 from torch_fp4._bench.plans import serves
+from torch_fp4._native import planner
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
 
@@ -71,8 +71,8 @@ def grouped_and_gated(kernel: str, formats: Sequence[str]) -> Iterator[Product]:
     yield kernel, vary(second, m=m + 3, group_sizes=(1, 0, m), gate="gpt-oss")
 
 
-def products(card: _plan.Card) -> Iterator[Product]:
-    kernels = _plan.kernels(card)
+def products(card: planner.Card) -> Iterator[Product]:
+    kernels = planner.kernels(card)
     last_of_each_family = {kernel.split()[0]: kernel for kernel in kernels}.values()
     for kernel, formats in zip(kernels, itertools.cycle([FORMATS, FORMATS[::-1]])):
         plain = plain_products(kernel, kernel in last_of_each_family)
@@ -95,7 +95,7 @@ def multiply(plan: str, case: Case, device: str) -> Tensor:
     operands = case.build()
     arguments = operands.arguments().items()
     moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in arguments}
-    with _plan.force(plan) if plan else nullcontext():
+    with planner.force(plan) if plan else nullcontext():
         result: Tensor = operands.op(**moved)
     return result.cpu()
 
@@ -110,7 +110,7 @@ def convert(format: str, dtype: torch.dtype, layout: str, rule: str | None, devi
     return values.cpu()
 
 
-def calls(card: _plan.Card) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
+def calls(card: planner.Card) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
     for plan, case in products(card):
         yield f"{plan or 'as planned'}: {case}", partial(multiply, plan, case)
     for format in FORMATS:
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--part", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    chosen = [each for each in calls(_plan.current_card()) if arguments.match in each[0]]
+    chosen = [each for each in calls(planner.current_card()) if arguments.match in each[0]]
     index, count = arguments.part
     for name, call in chosen[index::count]:
         # Before the call, so that a tool's report follows the name that it belongs to.

@@ -1,10 +1,10 @@
 """Matrix products with NVFP4 and MXFP4 weights. Importing this registers `torch.ops.fp4`."""
 
-from torch_fp4 import _autocast, _gradients, _routes, contest, layouts, meta, nn, ops  # noqa: F401
-from torch_fp4._batch_invariance import batch_invariant
+from torch_fp4 import _dispatch, contest, layouts, meta, nn, ops  # noqa: F401
 from torch_fp4._checkpoints.gguf_file import load_gguf
 from torch_fp4._conversion import quantize_model
 from torch_fp4._models.fusion import fuse_projections
+from torch_fp4._native.batch_invariance import batch_invariant
 from torch_fp4._pretrained import from_pretrained, save_pretrained
 from torch_fp4._quantized import Quantized, quantize
 

@@ -131,7 +131,7 @@ def _adapt_owners(model: Module) -> None:
             module.use_nested_tensor = False
     bases = {base.__module__ for base in type(model).__mro__}
     if "transformers.modeling_utils" in bases and getattr(model, "hf_quantizer", None) is None:
-        from torch_fp4._transformers.quantizer import attach_quantizer
+        from torch_fp4.integrations._transformers.quantizer import attach_quantizer
 
         attach_quantizer(model)  # type: ignore[arg-type]
 

@@ -33,7 +33,7 @@ def from_pretrained(
     With `device_mesh` and `parallel_plan`, as for `parallelize_module`, each rank copies only its
     own part of the planned layers from the files.
     """
-    from torch_fp4._transformers import loading
+    from torch_fp4.integrations._transformers import loading
 
     parallelize = None
     if device_mesh is not None or parallel_plan is not None:
@@ -58,6 +58,6 @@ def save_pretrained(
     `folder` is new or empty. With `overwrite`, a checkpoint in it is replaced and other files
     stay. If the save fails or is interrupted, the folder is as it was.
     """
-    from torch_fp4._transformers import saving
+    from torch_fp4.integrations._transformers import saving
 
     saving.save_model(model, folder, overwrite)

@@ -14,16 +14,17 @@ from test_contest import MM_SHAPES, mm_problem
 from test_grouped_and_gated import run_on_dirty_memory
 from vocabulary import KINDS, assert_equal, each_of, run_into
 
-from torch_fp4 import _native, _plan, batch_invariant, contest
+from torch_fp4 import _native, batch_invariant, contest
+from torch_fp4._native import planner
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
 
 ON_MODEL = hasattr(_native.library, "torch_fp4_model_gfx")
 if ON_MODEL:
     DEVICE = "cpu"
-    CARD = _plan.CARDS[{942: "mi300x", 950: "mi355x"}[_native.library.torch_fp4_model_gfx()]]
+    CARD = planner.CARDS[{942: "mi300x", 950: "mi355x"}[_native.library.torch_fp4_model_gfx()]]
 elif _native.build_info().is_hip and torch.cuda.is_available():
-    DEVICE, CARD = "cuda", _plan.current_card()
+    DEVICE, CARD = "cuda", planner.current_card()
     pytestmark = pytest.mark.cuda
 else:
     pytest.skip("there is no AMD GPU; tests/amd/simulate.py has a model", allow_module_level=True)
@@ -34,17 +35,17 @@ on_model = pytest.mark.skipif(not ON_MODEL, reason="it needs the wavefront model
 
 def plan_of(case):
     options = {"x": case.x, "quantize_x": case.quantize_x, "slices": case.slices or 1}
-    return _plan.describe(case.format, case.m, case.n, case.k, **options, card=CARD)
+    return planner.describe(case.format, case.m, case.n, case.k, **options, card=CARD)
 
 
 def pairings():
     """Every kernel with every format and kind of x that it serves."""
     kinds = KINDS | {"quantize_float32": {"x": "float32", "quantize_x": True}}
-    for kernel in _plan.kernels(CARD):
+    for kernel in planner.kernels(CARD):
         for format in reference.BLOCK_SIZE:
             for name, kind in kinds.items():
                 case = Case(format, 1, 16, 64, out_dtype=torch.float32, **kind)
-                with _plan.force(kernel):
+                with planner.force(kernel):
                     is_served = plan_of(case).startswith(kernel)
                 if is_served:
                     yield pytest.param(kernel, case, id=f"{kernel}-{format}-{name}")
@@ -63,13 +64,13 @@ def tile_of(kernel):
 
 
 def run_forced(plan, operands, **overrides):
-    with _plan.force(plan):
+    with planner.force(plan):
         assert plan_of(operands.case).startswith(plan)
         return operands.run(**overrides)
 
 
 def test_every_kernel_has_a_pairing():
-    assert {pairing.values[0] for pairing in PAIRINGS} == set(_plan.kernels(CARD))
+    assert {pairing.values[0] for pairing in PAIRINGS} == set(planner.kernels(CARD))
 
 
 @each_pairing
@@ -110,7 +111,7 @@ def test_ragged_groups(kernel, case, gate):
     shape = {"m": sum(sizes) + tokens + 2, "n": rows + 6, "k": 160, "group_sizes": sizes}
     case = dataclasses.replace(case, gate=gate, w_global_scale="row", bias="row", **shape)
     operands = case.build(DEVICE)
-    with _plan.force(kernel):
+    with planner.force(kernel):
         operands.assert_close(run_on_dirty_memory(operands))
 
 
@@ -128,8 +129,8 @@ def test_batch_invariance_leaves_only_plans_with_equal_bits(format, kind):
     operands.w_scale[:, ::3] -= 12  # or MXFP4's sums would be exact in any order
     with batch_invariant():
         usual = operands.run()
-        for kernel in _plan.kernels(CARD):
-            with _plan.force(f"{kernel} k_split=2"):
+        for kernel in planner.kernels(CARD):
+            with planner.force(f"{kernel} k_split=2"):
                 assert_equal(operands.run(), usual)
     operands.assert_close(usual)
 
@@ -145,7 +146,7 @@ def test_nvfp4_row_that_ends_inside_a_piece(kind, k):
 def test_renumbered_blocks_make_every_tile(token_tiles, row_tiles):
     operands = Case("mxfp4", 16 * token_tiles, 32 * row_tiles, 32, slices=3).build(DEVICE)
     out = torch.full(operands.expected.shape, math.nan, dtype=torch.bfloat16, device=DEVICE)
-    with _plan.force("bf16 x=bfloat16 rows=32 tokens=16"):
+    with planner.force("bf16 x=bfloat16 rows=32 tokens=16"):
         run_into(out, operands)
     operands.assert_close(out)
 
@@ -164,7 +165,7 @@ def test_fused_quantiser_chooses_every_scale_as_the_reference_does():
     largest = torch.arange((127 - 29) << 7, (127 + 33) << 7, dtype=torch.int16).view(torch.bfloat16)
     x = (largest[:, None] * torch.linspace(-1, 0.9, 32)).bfloat16().to(DEVICE)
     identity = reference.quantize(torch.eye(32, device=DEVICE), "mxfp4")
-    with _plan.force("scaled x=bfloat16 rows=32 tokens=16"):
+    with planner.force("scaled x=bfloat16 rows=32 tokens=16"):
         result = torch.ops.fp4.gemm(x, *identity, quantize_x=True)
     assert_equal(result.double(), reference.dequantize(*reference.quantize(x, "mxfp4"), "mxfp4"))
 
@@ -194,7 +195,7 @@ def test_nothing_is_touched_past_a_tensors_end(kernel, case):
     k = 176 if case.format == "nvfp4" and "staged" in kernel else 160
     operands = dataclasses.replace(case, m=3, n=7, k=k, w_global_scale="row", bias="row").build()
     out = before_a_guard_page(torch.empty(3, 7))
-    with _plan.force(kernel):
+    with planner.force(kernel):
         run_into(out, operands, **guarded_arguments(operands))
     operands.assert_close(out)
 

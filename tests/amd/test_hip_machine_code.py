@@ -10,7 +10,8 @@ from typing import NamedTuple
 import pytest
 
 import build
-from torch_fp4 import _native, _plan
+from torch_fp4 import _native
+from torch_fp4._native import planner
 
 LIBRARY = Path(_native.library._name.removesuffix(".so").removesuffix("_hip") + "_hip.so")
 ROCM = build.find_rocm()
@@ -115,7 +116,7 @@ def test_native_instructions(kernels, card, pattern, instruction):
 
 
 def test_every_planned_kernel_was_built(kernels):
-    planned = [name.split()[0] for name in _plan.kernels(_plan.CARDS["mi355x"])]
+    planned = [name.split()[0] for name in planner.kernels(planner.CARDS["mi355x"])]
     assert len(kernels("gfx950", "gemm_kernel<.*ScaledUnit")) == planned.count("scaled")
     for card in build.AMD_ARCHITECTURES:
         assert len(kernels(card, "gemm_kernel<.*Bf16Unit")) == 2 * planned.count("bf16")

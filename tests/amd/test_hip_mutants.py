@@ -24,15 +24,15 @@ GROUP_FAULTS = {
 }
 
 PROGRAM = """
-    from torch_fp4 import _plan
+    from torch_fp4._native import planner
     from torch_fp4._testing.cases import Case
 
     dense = Case("mxfp4", 3, 32, 1536, quantize_x=True)
     grouped = Case("mxfp4", 6, 8, 32, group_sizes=(2, *[0] * 63, 3), gate="halves")
     try:
         for operands in (dense.build(), grouped.build()):
-            for kernel in _plan.kernels(_plan.CARDS["mi355x"]):
-                with _plan.force(f"{kernel} k_split=1"):
+            for kernel in planner.kernels(planner.CARDS["mi355x"]):
+                with planner.force(f"{kernel} k_split=1"):
                     operands.assert_close(operands.run())
         print("right")
     except AssertionError as error:

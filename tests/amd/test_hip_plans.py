@@ -4,15 +4,16 @@ import pytest
 import torch
 from test_contest import MM_SHAPES
 
-from torch_fp4 import _native, _plan
+from torch_fp4 import _native
 from torch_fp4._bench.plans import describe_plan
 from torch_fp4._cli import check
+from torch_fp4._native import planner
 
-MI355X, MI300X = _plan.CARDS["mi355x"], _plan.CARDS["mi300x"]
+MI355X, MI300X = planner.CARDS["mi355x"], planner.CARDS["mi300x"]
 
 
 def plan(*problem, card=MI355X, **options):
-    unit, *words = _plan.describe(*problem, card=card, **options).split()
+    unit, *words = planner.describe(*problem, card=card, **options).split()
     settings = (word.split("=") for word in words)
     return {"unit": unit} | {key: int(text) if text.isdigit() else text for key, text in settings}
 
@@ -49,27 +50,27 @@ def test_the_scaled_unit_takes_mxfp4_times_mxfp4(format, x, card, unit):
 def test_a_description_can_be_forced():
     usual = plan("nvfp4", 1, 64, 4096)
     forced = "bf16 x=staged rows=128 tokens=128 k_split=4 blocks=4"
-    with _plan.force(forced):
-        assert _plan.describe("nvfp4", 1, 64, 4096, card=MI355X) == forced
-    with _plan.force("scaled x=packed rows=32 tokens=16"):
+    with planner.force(forced):
+        assert planner.describe("nvfp4", 1, 64, 4096, card=MI355X) == forced
+    with planner.force("scaled x=packed rows=32 tokens=16"):
         assert plan("nvfp4", 1, 64, 4096) == usual
 
 
 @pytest.mark.parametrize("text", ["scaled", "bf16 x=staged rows=64 tokens=16 k_split=many"])
 def test_an_unknown_plan_is_refused(text):
-    with pytest.raises(ValueError, match="plan: expected"), _plan.force(text):
+    with pytest.raises(ValueError, match="plan: expected"), planner.force(text):
         pass
 
 
 @pytest.mark.parametrize("card", [MI355X, MI300X])
 def test_check_reaches_every_kernel_and_the_reduction(monkeypatch, card):
-    monkeypatch.setattr(_plan, "current_card", lambda: card)
+    monkeypatch.setattr(planner, "current_card", lambda: card)
     reached = set()
     for name, selection in check._kernels(torch.device("cuda")):
         with selection:
             if any(describe_plan(case, card).startswith(name) for case in check._cases()):
                 reached.add(name)
-    assert reached > set(_plan.kernels(card))
+    assert reached > set(planner.kernels(card))
     assert any("k_split=2" in name for name in reached)
 
 
@@ -77,7 +78,7 @@ def test_check_reaches_every_kernel_and_the_reduction(monkeypatch, card):
 @pytest.mark.parametrize("is_built", [False, True])
 def test_rocm_torch_gets_the_hip_library(monkeypatch, tmp_path, hip, is_built):
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(_native, "__file__", str(tmp_path / "_native.py"))
+    monkeypatch.setattr(_native, "__file__", str(tmp_path / "_native" / "__init__.py"))
     if is_built:
         (tmp_path / "_libtorch_fp4_hip.so").touch()
     assert _native._default_path().stem.endswith("_hip") == bool(hip and is_built)

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from torch_fp4 import _plan, _routes
+from torch_fp4._dispatch import routes
+from torch_fp4._native import planner
 from torch_fp4._testing.cases import Case
 
 
@@ -14,15 +15,15 @@ def route_of(case: Case, capability: int) -> str | None:
     has_epilogue = case.w_global_scale or case.x_global_scale or case.bias
     bare = case.result_dtype == torch.bfloat16 and not has_epilogue
     sizes = case.m, case.n, case.k
-    return _routes.choose(
+    return routes.choose(
         capability, case.format, *sizes, w_layout=case.w_layout, bare_bfloat16=bare
     )
 
 
-def describe_plan(case: Case, card: _plan.Card, invariant: bool = False) -> str:
+def describe_plan(case: Case, card: planner.Card, invariant: bool = False) -> str:
     if not invariant and (route := route_of(case, card.capability)):
         return f"{route} route"
-    return _plan.describe(
+    return planner.describe(
         case.format,
         case.m,
         case.n,
@@ -37,7 +38,7 @@ def describe_plan(case: Case, card: _plan.Card, invariant: bool = False) -> str:
     )
 
 
-def serves(plan: str, case: Case, card: _plan.Card) -> bool:
+def serves(plan: str, case: Case, card: planner.Card) -> bool:
     """Whether the case gets this plan when it is forced. It keeps its usual one otherwise."""
-    with _plan.force(plan):
+    with planner.force(plan):
         return set(plan.split()) <= set(describe_plan(case, card).split())

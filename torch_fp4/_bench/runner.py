@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from torch_fp4 import _cpu, _plan
-from torch_fp4._batch_invariance import batch_invariant
 from torch_fp4._bench import humming_rival, timing, trials
 from torch_fp4._bench.groups import Row
 from torch_fp4._bench.plans import describe_plan
 from torch_fp4._bench.report import OURS, Result
+from torch_fp4._native import cpu, planner
+from torch_fp4._native.batch_invariance import batch_invariant
 
 _Prepare = Callable[[Row, torch.device], list[timing.Trial]]
 
@@ -66,8 +66,8 @@ class Runner:
         if row.job not in ("product", "host"):
             return ""
         if self._device.type == "cpu":
-            return _cpu.isa()
-        return describe_plan(row.case, _plan.current_card(), row.batch_invariant)
+            return cpu.isa()
+        return describe_plan(row.case, planner.current_card(), row.batch_invariant)
 
     def _rival_time_us(self, name: str, prepare: _Prepare, row: Row) -> float:
         """Rows that differ only in what a rival never sees share its measurement."""

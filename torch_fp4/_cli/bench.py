@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from torch_fp4 import _plan
 from torch_fp4._bench import humming_rival
 from torch_fp4._bench.groups import DEFAULT_GROUPS, GROUPS, Row
 from torch_fp4._bench.report import OURS, Report, Result
@@ -22,6 +21,7 @@ from torch_fp4._bench.table import Table
 from torch_fp4._cli import arguments as shared
 from torch_fp4._cli import info
 from torch_fp4._cli.arguments import UsageError
+from torch_fp4._native import planner
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -80,7 +80,7 @@ def _measure(arguments: argparse.Namespace) -> Report:
             if device.type != "cuda":
                 raise UsageError("--plan needs a GPU")
             try:
-                stack.enter_context(_plan.force(arguments.plan))
+                stack.enter_context(planner.force(arguments.plan))
             except ValueError as error:
                 raise UsageError(f"--plan: {error}") from error
 

@@ -11,9 +11,10 @@ from functools import partial
 
 import torch
 
-from torch_fp4 import _cpu, _plan, _routes
 from torch_fp4._bench.plans import route_of
 from torch_fp4._cli import arguments as shared
+from torch_fp4._dispatch import routes
+from torch_fp4._native import cpu, planner, route_mode
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import FLOAT_KINDS, Case, Operands
 
@@ -42,23 +43,23 @@ def run(arguments: argparse.Namespace) -> int:
 def _kernels(device: torch.device) -> Iterator[tuple[str, _Selection]]:
     """The name of each kernel on the device, and a context that selects it."""
     if device.type == "cpu":
-        for isa in _cpu.isas():
-            yield isa, _cpu.force_isa(isa)
+        for isa in cpu.isas():
+            yield isa, cpu.force_isa(isa)
     else:
         yield "as planned", contextlib.nullcontext()
-        card = _plan.current_card()
-        for plan in _plan.kernels(card):
-            yield plan, _plan.force(plan)
+        card = planner.current_card()
+        for plan in planner.kernels(card):
+            yield plan, planner.force(plan)
         if card.is_amd:
-            split = f"{_plan.kernels(card)[-1]} k_split=2"
-            yield split, _plan.force(split)
+            split = f"{planner.kernels(card)[-1]} k_split=2"
+            yield split, planner.force(split)
 
 
 def _check_routes(device: torch.device) -> int:
     """Runs each route that is not turned off on the cases it can serve, at any M."""
-    capability, failures = _routes.capability_of(device), 0
-    for route in _routes.names(capability):
-        with _routes.mode("always"):
+    capability, failures = routes.capability_of(device), 0
+    for route in routes.names(capability):
+        with route_mode.force("always"):
             cases = [case for case in _route_cases() if route_of(case, capability) == route]
             checks: _Checks = {
                 str(case): partial(_check_route, case.build(device)) for case in cases
@@ -128,10 +129,10 @@ def _check_product(operands: Operands) -> None:
 def _check_route(operands: Operands) -> None:
     # A route that fails only warns, and the result then comes from our own kernels.
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", _routes.RouteWarning)
+        warnings.simplefilter("always", routes.RouteWarning)
         _check_product(operands)
     for warning in caught:
-        if warning.category is _routes.RouteWarning:
+        if warning.category is routes.RouteWarning:
             raise AssertionError(str(warning.message))
 
 

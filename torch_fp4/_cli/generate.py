@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @models.refusals_as_usage_errors()
 def run(arguments: argparse.Namespace) -> int:
-    from torch_fp4._transformers import loading, text
+    from torch_fp4.integrations._transformers import loading, text
 
     # isort: split
     from torch_fp4._checkpoints.folder import Folder

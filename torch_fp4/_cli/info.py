@@ -10,15 +10,17 @@ from pathlib import Path
 import torch
 
 import torch_fp4
-from torch_fp4 import _cpu, _native, _plan, _routes
+from torch_fp4 import _native
 from torch_fp4._bench.plans import describe_plan
 from torch_fp4._cli import arguments as shared
+from torch_fp4._dispatch import routes
+from torch_fp4._native import cpu, planner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--card",
-        choices=list(_plan.CARDS),
+        choices=list(planner.CARDS),
         help="plan for this GPU, which need not be present; default: this machine's",
     )
     shared.add_product_arguments(parser)
@@ -34,14 +36,20 @@ def run(arguments: argparse.Namespace) -> int:
     for name, fact in facts.items():
         print(f"{name:<16} {fact}")
 
-    card = _plan.CARDS[arguments.card] if arguments.card else _plan.current_card() if gpus else None
+    card = (
+        planner.CARDS[arguments.card]
+        if arguments.card
+        else planner.current_card()
+        if gpus
+        else None
+    )
     print(f"\nKernels on {arguments.card or (gpus[0] if gpus else 'cpu')}:")
     for case in cases:
-        print(f"  {case}: {describe_plan(case, card) if card else _cpu.isa()}")
+        print(f"  {case}: {describe_plan(case, card) if card else cpu.isa()}")
     if not cases:
-        for kernel in _plan.kernels(card) if card else _cpu.isas():
+        for kernel in planner.kernels(card) if card else cpu.isas():
             print(f"  {kernel}")
-        for route in _routes.names(card.capability) if card else ():
+        for route in routes.names(card.capability) if card else ():
             print(f"  {route} route")
     return 0
 
@@ -60,7 +68,7 @@ def versions() -> dict[str, str]:
 
 def describe_device(device: torch.device) -> str:
     if device.type == "cpu":
-        return f"{_cpu_name()}, {_cpu.isa()}, {torch.get_num_threads()} threads"
+        return f"{_cpu_name()}, {cpu.isa()}, {torch.get_num_threads()} threads"
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return f"{card.name}, {card.gcnArchName}, {card.multi_processor_count} CUs"

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     format = FORMATS[arguments.format]
     _checks.check_choice("--rule", arguments.rule, format.rules, f" for {format.name}")
 
-    from torch_fp4._transformers import loading, saving
+    from torch_fp4.integrations._transformers import loading, saving
 
     # isort: split
     from torch_fp4._checkpoints.folder import Folder

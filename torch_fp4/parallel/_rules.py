@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_map
 
 from torch_fp4 import _checks
 from torch_fp4._checks.product import ProductArguments
+from torch_fp4._dispatch.gradients import groups
 from torch_fp4._formats import ROW
-from torch_fp4._gradients import groups
 from torch_fp4.ops import PRODUCTS, library
 from torch_fp4.parallel._split import Arguments, Axes, Split, rounded
 

@@ -1,4 +1,4 @@
-// Hands a product to torch_fp4/_routes, if routes/choice.h says so.
+// Hands a product to torch_fp4/_dispatch/routes, if routes/choice.h says so.
 #pragma once
 
 #include <initializer_list>

@@ -1,4 +1,4 @@
-// The planner as C functions, for torch_fp4/_plan.py. They work in a build without CUDA too.
+// The planner as C functions, for _native/planner.py. They work in a build without CUDA too.
 #include "cuda/plan.h"
 
 namespace fp4::cuda {

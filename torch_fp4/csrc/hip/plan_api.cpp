@@ -1,4 +1,4 @@
-// The planner as C functions, for torch_fp4/_plan.py. They work in a build without ROCm too.
+// The planner as C functions, for _native/planner.py. They work in a build without ROCm too.
 #include "hip/plan.h"
 
 #define FP4_EXPORT extern "C" __attribute__((visibility("default")))

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from torch_fp4._gradients.slabs import Weight
+from torch_fp4._dispatch.gradients.slabs import Weight
 
 # The promise is 64 MB, and allocators round sizes up.
 _SCRATCH_BYTES = 60_000_000

@@ -7,8 +7,8 @@ import inspect
 from pathlib import Path
 from types import ModuleType
 
+from torch_fp4._dispatch.routes.product import Product
 from torch_fp4._formats import AITER
-from torch_fp4._routes.product import Product
 
 _OUT_ROW_MULTIPLE = 32  # its kernels write whole tiles
 

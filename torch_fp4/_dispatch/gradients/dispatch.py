@@ -10,13 +10,13 @@ import torch
 from torch import DispatchKeySet, Tensor
 from torch._ops import OpOverload
 
-from torch_fp4._gradients.derivatives import (
+from torch_fp4._dispatch.gradients.derivatives import (
     GatedDerivative,
     NoDerivative,
     ProductDerivative,
     below_autograd,
 )
-from torch_fp4._gradients.missing import refuse_tangents
+from torch_fp4._dispatch.gradients.missing import refuse_tangents
 from torch_fp4.ops import library
 
 

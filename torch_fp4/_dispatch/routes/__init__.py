@@ -7,21 +7,18 @@ its hardware.
 
 import ctypes
 import enum
-import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from torch_fp4 import _native
+from torch_fp4._dispatch.routes import aiter, scaled_mm
+from torch_fp4._dispatch.routes.product import Product
 from torch_fp4._formats import FORMATS, SCALE_LAYOUTS
-from torch_fp4._routes import aiter, scaled_mm
-from torch_fp4._routes.product import Product
+from torch_fp4._native import route_mode
 from torch_fp4.ops import library
 
-_MODES = ("auto", "always", "off")
 # By their numbers in csrc/routes/choice.h.
 _ROUTES = {1: ("scaled_mm", scaled_mm.multiply), 2: ("aiter", aiter.multiply)}
 
@@ -37,24 +34,6 @@ class RouteWarning(RuntimeWarning):
     """A vendor's library refused a call."""
 
 
-_mode = os.environ.get("TORCH_FP4_ROUTES") or "auto"
-if _mode not in _MODES:
-    raise ValueError(f"TORCH_FP4_ROUTES must be auto, always or off, got {_mode!r}")
-
-
-@contextmanager
-def mode(name: str) -> Iterator[None]:
-    """Acts as TORCH_FP4_ROUTES would, in every thread, within the block."""
-    global _mode
-    previous, _mode = _mode, name
-    _native.library.torch_fp4_forget_routes()
-    try:
-        yield
-    finally:
-        _mode = previous
-        _native.library.torch_fp4_forget_routes()
-
-
 def capability_of(device: torch.device) -> int:
     """100 for any sm_10x, 950 for gfx950, and 0 for the CPU or another AMD card."""
     if device.type == "cpu":
@@ -67,7 +46,7 @@ def capability_of(device: torch.device) -> int:
 
 def offers(capability: int) -> Offers:
     found = Offers(0)
-    if _mode == "off":
+    if route_mode.current() == "off":
         return found
     if capability in (100, 120):
         found |= Offers.SCALED_MM_NVFP4
@@ -75,7 +54,7 @@ def offers(capability: int) -> Offers:
         found |= Offers.SCALED_MM_MXFP4
     if capability == 950 and aiter.is_installed():
         found |= Offers.AITER
-    return found | Offers.AT_ANY_M if found and _mode == "always" else found
+    return found | Offers.AT_ANY_M if found and route_mode.current() == "always" else found
 
 
 def names(capability: int) -> list[str]:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_fp4 import _native, _routes
+from torch_fp4 import _native
+from torch_fp4._native import route_mode
 
 
 class Card(NamedTuple):
@@ -94,7 +95,7 @@ def force(plan: str) -> Iterator[None]:
     if not plan.strip() or not _select(plan):
         raise ValueError(f"plan: expected words such as 'mma rows=32 k_split=4', got {plan!r}")
     try:
-        with _routes.mode("off"):
+        with route_mode.force("off"):
             yield
     finally:
         _select(previous)

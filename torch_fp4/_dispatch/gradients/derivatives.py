@@ -7,9 +7,9 @@ import torch
 from torch import DispatchKeySet, Tensor
 from torch._ops import OpOverload
 
+from torch_fp4._dispatch.gradients import input_gradient, missing  # noqa: F401
+from torch_fp4._dispatch.gradients.gate import gate_gradient
 from torch_fp4._formats import FLOAT_DTYPES
-from torch_fp4._gradients import input_gradient, missing  # noqa: F401
-from torch_fp4._gradients.gate import gate_gradient
 
 _WEIGHT_TENSORS = ("w", "w_scale", "w_global_scale")
 _WEIGHT_OPTIONS = ("format", "w_layout", "w_scale_layout")

@@ -10,9 +10,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from torch_fp4._gradients import groups
-from torch_fp4._gradients.slabs import read_weight
-from torch_fp4._gradients.tiles import GatheredRows, Rows, multiply
+from torch_fp4._dispatch.gradients import groups
+from torch_fp4._dispatch.gradients.slabs import read_weight
+from torch_fp4._dispatch.gradients.tiles import GatheredRows, Rows, multiply
 from torch_fp4.ops import TAGS, library
 
 

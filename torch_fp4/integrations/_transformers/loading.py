@@ -17,10 +17,13 @@ from torch_fp4._checkpoints.layers import Contents, PackedLayer, sort_tensors
 from torch_fp4._checkpoints.shards import Stored, open_shards
 from torch_fp4._checkpoints.stacks import take_stacks
 from torch_fp4._models.selection import has_own_forward, is_linear
-from torch_fp4._transformers.architecture import read_architecture, read_generation_config
-from torch_fp4._transformers.experts import StoredExperts, take_experts
-from torch_fp4._transformers.quantizer import Request, attach_quantizer
-from torch_fp4._transformers.renaming import Renaming
+from torch_fp4.integrations._transformers.architecture import (
+    read_architecture,
+    read_generation_config,
+)
+from torch_fp4.integrations._transformers.experts import StoredExperts, take_experts
+from torch_fp4.integrations._transformers.quantizer import Request, attach_quantizer
+from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.nn._experts import Experts, say_that_experts_are_weight_only
 from torch_fp4.nn._linear import Linear, float_weight
 

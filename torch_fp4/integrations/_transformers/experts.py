@@ -18,7 +18,7 @@ from torch_fp4._checkpoints.shards import Stored
 from torch_fp4._checkpoints.stacks import PackedStack
 from torch_fp4._models.selection import holds_float_experts
 from torch_fp4._quantized import Quantized
-from torch_fp4._transformers.renaming import NUMBERED_PARTS, PARTS, Renaming
+from torch_fp4.integrations._transformers.renaming import NUMBERED_PARTS, PARTS, Renaming
 from torch_fp4.nn._experts import Experts, Projection, empty_like
 from torch_fp4.nn._float_experts import FloatExperts
 

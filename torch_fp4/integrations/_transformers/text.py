@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from torch_fp4._checkpoints.folder import CONFIG, Folder
-from torch_fp4._transformers.architecture import read_architecture
+from torch_fp4.integrations._transformers.architecture import read_architecture
 
 
 def load_tokenizer(folder: Folder, trust_remote_code: bool) -> PreTrainedTokenizerBase:

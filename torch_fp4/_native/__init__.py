@@ -53,7 +53,7 @@ def _load(path: Path) -> ctypes.CDLL:
 
 
 def _default_path() -> Path:
-    hip = Path(__file__).with_name("_libtorch_fp4_hip.so")
+    hip = Path(__file__).parent.with_name("_libtorch_fp4_hip.so")
     return hip if torch.version.hip and hip.exists() else hip.with_name("_libtorch_fp4.so")
 
 

@@ -13,7 +13,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torch_fp4._transformers.export import export_settings, export_tensors
+from torch_fp4.integrations._transformers.export import export_settings, export_tensors
 
 _METHOD = "torch_fp4"
 

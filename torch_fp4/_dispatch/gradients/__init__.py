@@ -3,4 +3,4 @@
 A forward pass works whatever requires a gradient. Asking for any other derivative raises.
 """
 
-from torch_fp4._gradients import dispatch  # noqa: F401
+from torch_fp4._dispatch.gradients import dispatch  # noqa: F401

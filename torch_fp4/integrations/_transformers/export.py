@@ -17,7 +17,7 @@ from torch_fp4._formats import FORMATS, MXFP4, NVFP4
 from torch_fp4._models.fusion import FusedPart
 from torch_fp4._models.selection import holds_float_experts, is_linear
 from torch_fp4._quantized import Quantized
-from torch_fp4._transformers.renaming import Renaming
+from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.nn import Experts, Linear
 from torch_fp4.nn._packed import PackedModule
 

@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from torch_fp4._checkpoints.folder import GENERATION_CONFIG
 from torch_fp4._checkpoints.staging import staged
-from torch_fp4._transformers.export import packed_experts, packed_layers
-from torch_fp4._transformers.quantizer import Quantizer, attach_quantizer
-from torch_fp4._transformers.renaming import Renaming
+from torch_fp4.integrations._transformers.export import packed_experts, packed_layers
+from torch_fp4.integrations._transformers.quantizer import Quantizer, attach_quantizer
+from torch_fp4.integrations._transformers.renaming import Renaming
 
 # A shard of a model on a GPU passes through the host's memory whole.
 _MAX_SHARD_BYTES = 5 * 10**9

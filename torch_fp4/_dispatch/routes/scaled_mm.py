@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_fp4._dispatch.routes.product import Product, is_dense
 from torch_fp4._formats import BLOCKED, NVFP4
-from torch_fp4._routes.product import Product, is_dense
 
 
 def has_mxfp4() -> bool:
