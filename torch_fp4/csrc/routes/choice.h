@@ -1,5 +1,6 @@
-// Whether a vendor's library takes a product in place of our kernels. torch_fp4/_dispatch/routes makes the
-// calls. No route has run on its hardware, so the thresholds are reasoned and not measured.
+// Whether a vendor's library takes a product in place of our kernels. torch_fp4/_dispatch/routes
+// makes the calls. No route has run on its hardware, so the thresholds are reasoned and not
+// measured.
 #pragma once
 
 #include "core/formats.h"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/common/ptx.cuh"
-#include "cuda/tiles.h"
+#include "cuda/plan/tiles.h"
 
 namespace fp4::cuda {
 

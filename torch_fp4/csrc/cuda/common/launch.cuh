@@ -8,7 +8,7 @@
 #include <string>
 #include <type_traits>
 
-#include "cuda/plan.h"
+#include "cuda/plan/plan.h"
 
 namespace fp4::cuda {
 

@@ -4,7 +4,7 @@
 
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/groups.cuh"
-#include "cuda/plan.h"
+#include "cuda/plan/plan.h"
 
 namespace fp4::cuda::sm90 {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/tiles.h"
+#include "cuda/plan/tiles.h"
 
 namespace fp4::cuda {
 

@@ -1,5 +1,5 @@
 // The planner as C functions, for _native/planner.py. They work in a build without CUDA too.
-#include "cuda/plan.h"
+#include "cuda/plan/plan.h"
 
 namespace fp4::cuda {
 namespace {

@@ -5,7 +5,7 @@
 #include <set>
 #include <sstream>
 
-#include "cuda/plan.h"
+#include "cuda/plan/plan.h"
 
 namespace fp4::cuda {
 namespace {

@@ -4,7 +4,7 @@
 // Other cards borrow them; only the order of the estimates matters.
 #include <cmath>
 
-#include "cuda/plan.h"
+#include "cuda/plan/plan.h"
 
 namespace fp4::cuda {
 namespace {

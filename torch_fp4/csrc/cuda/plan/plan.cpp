@@ -1,5 +1,5 @@
 // Lists the plans that can serve a product, and picks the cheapest.
-#include "cuda/plan.h"
+#include "cuda/plan/plan.h"
 
 #include <limits>
 #include <span>
