@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from benchmarks.llama import Layer, LayerFunction, Llama, Session, Shape
+from benchmarks.models.llama import Layer, LayerFunction, Llama, Session, Shape
 
 _Row = TypeVar("_Row")
 

@@ -14,7 +14,7 @@ import torch
 import torch_fp4
 from benchmarks import harness
 from benchmarks.harness import Workload
-from benchmarks.llama import Llama, Shape, fuse_in_float, random_llama
+from benchmarks.models.llama import Llama, Shape, fuse_in_float, random_llama
 
 _FUSED = "-fused"
 # The fused ones come first, so that a run cut short has the best of each kind.

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks import harness
-from benchmarks.gpt_oss import EXPERTS, Shape, random_gpt_oss
 from benchmarks.harness import Workload
-from benchmarks.llama import Llama
+from benchmarks.models.gpt_oss import EXPERTS, Shape, random_gpt_oss
+from benchmarks.models.llama import Llama
 
 GPT_OSS_20B = Workload(Shape(24, 2880, 2880, 64, 8, 64, 201088, 32, 4), "cuda", 256, 2, 3)
 TINY = Workload(Shape(3, 64, 96, 4, 2, 32, 96, 6, 2), "cpu", 16, 0, 1)

@@ -20,7 +20,14 @@ import build
 
 HOST_FLAGS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 # Ragged products and conversions on each instruction set, then the binding's views and refusals.
-CPU_TESTS = ("cpu_kernels", "properties", "grouped_and_gated", "search", "strides", "refusals")
+CPU_TESTS = (
+    "kernels/test_cpu_kernels",
+    "ops/test_properties",
+    "ops/test_grouped_and_gated",
+    "ops/test_search",
+    "ops/test_strides",
+    "ops/test_refusals",
+)
 # Padding keeps a read past one tensor from landing in the next.
 CUDA_TOOLS = {"memcheck": ["--padding=512"], "racecheck": [], "initcheck": []}
 
@@ -47,7 +54,7 @@ def sanitize_cpu(pytest_arguments: list[str]) -> bool:
     }
     # pytest's usual capture would swallow the report of a process that dies.
     command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-m", "not cuda"]
-    command += ["-k", "not compile", *(f"tests/test_{name}.py" for name in CPU_TESTS)]
+    command += ["-k", "not compile", *(f"tests/{name}.py" for name in CPU_TESTS)]
     return not subprocess.call(
         command + pytest_arguments, cwd=build.ROOT, env=os.environ | settings
     )

@@ -17,7 +17,7 @@ import pytest
 
 from torch_fp4 import _cli
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(r"^(?:\$ )?python -m torch_fp4 ((?:.*\\\n)*.*)", re.MULTILINE)
 FENCE = re.compile(

@@ -7,7 +7,7 @@ import build
 from torch_fp4 import _native
 
 if not hasattr(_native.library, "torch_fp4_model_gfx"):
-    pytest.skip("tests/amd/simulate.py runs these", allow_module_level=True)
+    pytest.skip("tests/kernels/amd/simulate.py runs these", allow_module_level=True)
 
 # A header under csrc/hip, a text in it, and what replaces that.
 FAULTS = {

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 pytest.importorskip("transformers")
-TESTS = Path(__file__).resolve().parent
+CHECKS = Path(__file__).resolve().with_name("parallel_checks.py")
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="torch has no distributed")
@@ -17,15 +17,16 @@ TESTS = Path(__file__).resolve().parent
 @pytest.mark.parametrize(
     ("device", "ranks"), [("cpu", 2), ("cpu", 3), pytest.param("cuda", 1, marks=pytest.mark.cuda)]
 )
-def test_every_check_on_every_rank(device, ranks, tmp_path):
+def test_every_check_on_every_rank(device, ranks, tmp_path, pytestconfig):
+    paths = [*map(str, pytestconfig.getini("pythonpath")), os.getenv("PYTHONPATH")]
     environment = {
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS.parent), os.getenv("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
     process = subprocess.run(
-        [sys.executable, TESTS / "parallel_checks.py", device, str(ranks), tmp_path],
+        [sys.executable, CHECKS, device, str(ranks), tmp_path],
         env=os.environ | environment,
         capture_output=True,
         text=True,

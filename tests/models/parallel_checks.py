@@ -41,7 +41,7 @@ from torch_fp4.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
 from torch_fp4.parallel._layers import share
 
 fp4 = torch.ops.fp4
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tensor_parallel.py"))
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "tensor_parallel.py"))
 # Over 2 and 3 ranks, both the heads and the uneven shares of the MLP cut MXFP4 blocks.
 LLAMA = {
     "hidden_size": 96,

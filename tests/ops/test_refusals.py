@@ -1,6 +1,6 @@
 """One table of bad calls: the native, fake and meta kernels must refuse each in the same words.
 
-After changing a message, record it with `EXPECTTEST_ACCEPT=1 pytest tests/test_refusals.py -k cpu`.
+After changing a message, record it with `EXPECTTEST_ACCEPT=1 pytest tests/ops/test_refusals.py -k cpu`.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Build the HIP back end against the wavefront model, and run tests on it.
 
-    python tests/amd/simulate.py gfx950 tests/test_products.py -k gemv
+    python tests/kernels/amd/simulate.py gfx950 tests/ops/test_products.py -k gemv
 
 The result is a torch_fp4 library whose CPU ops run the unedited HIP kernels, planner and launchers.
 """
@@ -10,7 +10,7 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tools"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "tools"))
 
 import build
 

@@ -14,7 +14,7 @@ import torch_fp4
 from torch_fp4 import _native
 
 fp4 = torch.ops.fp4
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 OPS = (
     *(fp4.gemm.default, fp4.gemm.out, fp4.gemv.default, fp4.gemv.out),
     *(fp4.quantize.default, fp4.dequantize.default),

@@ -6,7 +6,8 @@ import pytest
 import torch
 from tiny_models import TOKENS, transformers
 
-from benchmarks import gpt_oss, llama, moe_speed
+from benchmarks import moe_speed
+from benchmarks.models import gpt_oss, llama
 
 
 def test_every_variant_runs_and_one_may_fail_alone(tmp_path, monkeypatch):

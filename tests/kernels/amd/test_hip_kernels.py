@@ -27,7 +27,9 @@ elif _native.build_info().is_hip and torch.cuda.is_available():
     DEVICE, CARD = "cuda", planner.current_card()
     pytestmark = pytest.mark.cuda
 else:
-    pytest.skip("there is no AMD GPU; tests/amd/simulate.py has a model", allow_module_level=True)
+    pytest.skip(
+        "there is no AMD GPU; tests/kernels/amd/simulate.py has a model", allow_module_level=True
+    )
 
 on_gfx950 = pytest.mark.skipif(CARD.capability != 950, reason="gfx942 has no scaled MFMA")
 on_model = pytest.mark.skipif(not ON_MODEL, reason="it needs the wavefront model")

@@ -82,7 +82,7 @@ def find_aiter():
     """The folder of aiter's Python source: an installed one, or that which .ci/rocm unpacks."""
     spec = importlib.util.find_spec("aiter")
     installed = spec.submodule_search_locations or () if spec else ()
-    unpacked = Path(__file__).resolve().parents[1] / "build" / "rocm" / "python" / "aiter"
+    unpacked = Path(__file__).resolve().parents[2] / "build" / "rocm" / "python" / "aiter"
     folders = [*map(Path, installed), unpacked]
     return next((each for each in folders if (each / "ops" / "gemm_op_a4w4.py").exists()), None)
 

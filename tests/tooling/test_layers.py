@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "torch_fp4"
 PAGE = (ROOT / "docs" / "extending.md").read_text("utf-8")
 LAYERS = {

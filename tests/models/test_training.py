@@ -118,7 +118,7 @@ def test_benchmark(tmp_path):
     reason="it downloads a model, which TORCH_FP4_DOWNLOADS=1 allows",
 )
 def test_example(tmp_path, monkeypatch, capsys):
-    example = str(Path(__file__).parents[1] / "examples" / "finetune_lora.py")
+    example = str(Path(__file__).parents[2] / "examples" / "finetune_lora.py")
     monkeypatch.setattr(sys, "argv", [example, "--output", str(tmp_path)])
     runpy.run_path(example, run_name="__main__")
     printed = capsys.readouterr().out

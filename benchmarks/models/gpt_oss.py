@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_fp4
-from benchmarks import llama
-from benchmarks.llama import Cache, Llama, Positions
+from benchmarks.models import llama
+from benchmarks.models.llama import Cache, Llama, Positions
 from torch_fp4.nn._routing import route
 
 _ALPHA, _LIMIT = 1.702, 7.0

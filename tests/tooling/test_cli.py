@@ -214,7 +214,7 @@ def test_a_file_that_is_no_report_is_refused(cli, content):
 
 
 def test_quickstart():
-    out = python(str(Path(__file__).parents[1] / "examples" / "quickstart.py")).stdout
+    out = python(str(Path(__file__).parents[2] / "examples" / "quickstart.py")).stdout
     errors = [float(error) for error in re.findall(r"against float64: (\S+)", out)]
     assert len(errors) == 2
     assert max(errors) < 5e-4
