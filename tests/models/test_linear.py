@@ -1,6 +1,7 @@
 """`torch_fp4.nn.Linear`."""
 
 import copy
+import dataclasses
 import io
 
 import pytest
@@ -41,6 +42,62 @@ def test_weight_only(format, rows, device):
     assert_equal(layer.bias, original.bias)
     assert layer.bias.data_ptr() != original.bias.data_ptr()
     assert_is_product(layer(x), x, layer)
+
+
+@each_format
+@pytest.mark.parametrize("typed", [False, True])
+def test_from_quantized_holds_the_tensors_as_they_are(format, typed, device):
+    weight = torch_fp4.quantize(torch.randn(24, 64, device=device), format)
+    if typed:
+        codes, scale = weight.codes.view(torch.float4_e2m1fn_x2), weight.scale
+        weight = dataclasses.replace(weight, codes=codes, scale=scale.view(SCALE_DTYPE[format]))
+    bias, x = torch.randn(24, device=device), torch.randn(3, 64, device=device)
+    layer = Linear.from_quantized(weight, bias)
+    held, given = (layer.weight, layer.weight_scale, layer.bias), (weight.codes, weight.scale, bias)
+    assert [each.data_ptr() for each in held] == [each.data_ptr() for each in given]
+    assert_equal(values_of(layer), weight.dequantize())
+    assert_is_product(layer(x), x, layer)
+    twin = Linear(64, 24, format=format, device=device)
+    twin.load_state_dict(layer.state_dict())
+    assert_equal(twin(x), layer(x))
+    assert Linear.from_quantized(weight, twin.bias).bias is twin.bias
+    assert Linear.from_quantized(weight).bias is None
+
+
+@pytest.mark.parametrize(
+    ("global_scale", "factor"), [(None, 1), ([2.0], 2), ([1.0, 2.0, 4.0], [1, 2, 4])]
+)
+def test_from_quantized_takes_each_form_of_global_scale(global_scale, factor):
+    codes, scale = (torch.full(*each).byte() for each in (((3, 8), UNIT_CODES), ((3, 1), 0x38)))
+    global_scale = global_scale and torch.tensor(global_scale)
+    layer = Linear.from_quantized(torch_fp4.Quantized(codes, scale, global_scale, "nvfp4"))
+    assert_all(layer(torch.ones(16)) / 16, factor)
+    Linear(16, 3, bias=False, format="nvfp4").load_state_dict(layer.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": "int4"}, "format must be 'nvfp4' or 'mxfp4'"),
+        ({"format": "mxfp4"}, r"weight.scale must have shape \[8, 2\] for mxfp4"),
+        ({"codes": torch.zeros(8, 32)}, "weight.codes must be uint8 or float4_e2m1fn_x2"),
+        ({"codes": torch.zeros(2, 4, 32).byte()}, r"weight.codes must be \[out, in/2\]"),
+        ({"scale": torch.zeros(8, 4)}, "weight.scale must be float8_e4m3fn"),
+        ({"scale": torch.zeros(8, 4, device="meta").byte()}, "weight.scale must be on the device"),
+        ({"scale": torch.zeros(8, 2).byte(), "format": "mxfp4"}, "must be None for mxfp4"),
+        ({"global_scale": torch.ones(3)}, "weight.global_scale must have one element"),
+        ({"global_scale": 2.0}, "weight.global_scale must be a tensor, got float"),
+        ({"bias": torch.zeros(7)}, r"bias must have shape \[8\], got \[7\]"),
+        ({"bias": torch.zeros(8).long()}, "bias must be bfloat16, float16 or float32"),
+        ({"bias": torch.zeros(8, device="meta")}, "bias must be on the device"),
+        ({"bias": True}, "bias must be a tensor or None, got bool"),
+    ],
+)
+def test_from_quantized_refusals(change, message):
+    fields = vars(torch_fp4.quantize(torch.randn(8, 64), "nvfp4")) | change
+    bias = fields.pop("bias", None)
+    with pytest.raises((ValueError, TypeError), match=message):
+        Linear.from_quantized(torch_fp4.Quantized(**fields), bias)
 
 
 @each_format
@@ -209,5 +266,7 @@ def test_refusals():
         Linear(64, 8, format="int4")
     with pytest.raises(ValueError, match="must have a float weight, got one in nvfp4"):
         Linear.from_float(random_layer("nvfp4"), "mxfp4")
+    with pytest.raises(TypeError, match="weight must be a Quantized, got Tensor"):
+        Linear.from_quantized(torch.randn(8, 64))
     with pytest.raises(TypeError, match="got Conv1d"):
         Linear.from_float(torch.nn.Conv1d(64, 8, 1), "mxfp4")

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_fp4._formats import NVFP4
+from torch_fp4 import _checks
+from torch_fp4._formats import NVFP4, ROW
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
 
@@ -54,6 +55,24 @@ class Linear(PackedModule, torch.nn.Linear):
         check_finite("linear.weight", weight)
         return replacement_for(linear, quantize(weight, format, rule=rule))
 
+    @classmethod
+    def from_quantized(cls, weight: Quantized, bias: Tensor | None = None) -> "Linear":
+        """A layer that shares the memory of an [out, in] `Quantized`, and of `bias`."""
+        _check_weight(weight)
+        if bias is not None:
+            _check_bias(bias, weight.codes)
+            if not isinstance(bias, Parameter):
+                bias = Parameter(bias.detach(), bias.requires_grad)
+        global_scale = weight.global_scale
+        if global_scale is not None:
+            global_scale = global_scale.detach()
+            if global_scale.numel() == 1:
+                global_scale = global_scale.reshape(())
+        elif weight.format == NVFP4.name:
+            global_scale = weight.codes.new_ones((), dtype=torch.float32)
+        codes, scale = (each.detach().view(torch.uint8) for each in (weight.codes, weight.scale))
+        return assemble(Quantized(codes, scale, global_scale, weight.format), bias)
+
     def forward(self, input: Tensor) -> Tensor:
         x_global_scale = None
         if self.quantize_x and self.format == NVFP4.name:
@@ -87,6 +106,37 @@ class Linear(PackedModule, torch.nn.Linear):
         if held is None or held.shape != global_scale.shape:
             setattr(self, name, self.weight.new_ones(global_scale.shape, dtype=torch.float32))
         return global_scale.contiguous()
+
+
+def _check_weight(weight: Quantized) -> None:
+    if not isinstance(weight, Quantized):
+        raise TypeError(f"weight must be a Quantized, got {type(weight).__name__}")
+    codes, global_scale = weight.codes, weight.global_scale
+    tensors = {"weight.codes": codes, "weight.scale": weight.scale}
+    if global_scale is not None:
+        tensors["weight.global_scale"] = global_scale
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    format = _checks.parse_format(weight.format)
+    _checks.check_codes("weight.codes", codes)
+    if codes.dim() != 2:
+        raise ValueError(f"weight.codes must be [out, in/2], got shape {list(codes.shape)}")
+    scales = _checks.Scales("weight.scale", weight.scale, ROW, codes, 0)
+    _checks.check_scales(format.name, "weight.codes", [scales])
+    if format is not NVFP4 and global_scale is not None:
+        raise ValueError(f"weight.global_scale must be None for {format.name}, got a tensor")
+    _checks.check_global_scale("weight.global_scale", global_scale, codes.shape[:1])
+    _checks.check_same_device("weight.codes", codes, tensors)
+
+
+def _check_bias(bias: Tensor, codes: Tensor) -> None:
+    if not isinstance(bias, Tensor):
+        raise TypeError(f"bias must be a tensor or None, got {type(bias).__name__}")
+    _checks.check_float("bias", bias.dtype)
+    if bias.shape != codes.shape[:1]:
+        raise ValueError(f"bias must have shape [{len(codes)}], got {list(bias.shape)}")
+    _checks.check_same_device("weight.codes", codes, {"bias": bias})
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
