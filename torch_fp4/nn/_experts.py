@@ -42,6 +42,18 @@ class Projection(PackedModule):
         self.format = format
         self._allocate(shape, shape[:2], bias, device, dtype)
 
+    def forward(self, x: Tensor, offsets: Tensor, **gate: Any) -> Tensor:
+        """With the keywords of a gate, this is `grouped_swiglu`.
+
+        Offloading brings a module's tensors in while it is called, and only then.
+        """
+        codes, scale, global_scale, bias = self.operands()
+        product = torch.ops.fp4.grouped_swiglu if gate else torch.ops.fp4.grouped_gemm
+        result: Tensor = product.default(
+            x, codes, scale, offsets, global_scale, bias, format=self.format, **gate
+        )
+        return result
+
     def operands(self) -> Operands:
         """The plain tensors that this process holds."""
         return Operands(self.weight, self.weight_scale, self.weight_global_scale, self.bias)
@@ -125,8 +137,7 @@ class Experts(Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A state may come from a quantised model whose experts were left in float."""
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        gate = {name: getattr(self, name) for name in _PLAIN_GATE}
-        if source := FloatExperts.take(state_dict, prefix, sizes, gate):
+        if source := FloatExperts.take(state_dict, prefix, sizes, self._gate()):
             name = prefix.removesuffix(".") or "experts"
             check_finite_experts(name, source)
             packed = quantize_experts(source, self.format, "search", share_global_scales=False)
@@ -137,6 +148,9 @@ class Experts(Module):
                 name,
             )
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _gate(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _PLAIN_GATE}
 
     def _held(self) -> range:
         """The experts whose weights this process holds."""
@@ -170,31 +184,9 @@ class Experts(Module):
 
     def _weighted_sum(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         """Over the experts that this process holds, which `index` counts from 0. In float32."""
-        gate_up, down = self.gate_up.operands(), self.down.operands()
-        routing = route(index, down.weight.shape[0])
-        gated = torch.ops.fp4.grouped_swiglu.default(
-            routing.dispatch(x),
-            gate_up.weight,
-            gate_up.weight_scale,
-            routing.offsets,
-            gate_up.weight_global_scale,
-            gate_up.bias,
-            format=self.format,
-            interleaved=self.interleaved,
-            alpha=self.alpha,
-            limit=self.limit,
-            up_shift=self.up_shift,
-        )
-        y = torch.ops.fp4.grouped_gemm.default(
-            gated,
-            down.weight,
-            down.weight_scale,
-            routing.offsets,
-            down.weight_global_scale,
-            down.bias,
-            format=self.format,
-        )
-        return routing.combine(y, weights)
+        routing = route(index, len(self._held()))
+        gated = self.gate_up(routing.dispatch(x), routing.offsets, **self._gate())
+        return routing.combine(self.down(gated, routing.offsets), weights)
 
 
 def say_that_experts_are_weight_only(model: Module) -> None:
