@@ -1,8 +1,7 @@
 """What tools/build.py chooses to compile. Nothing is compiled here."""
 
-import pytest
-
 import build
+import pytest
 
 EVERYTHING = ["sm_80", "sm_90a", "sm_100f", "sm_120f"]
 

@@ -59,6 +59,15 @@ def holds_float_experts(name: str, module: Module) -> bool:
     return (3 in dims and "expert" in f"{name} {kind}".lower()) or (2 in dims and "Expert" in kind)
 
 
+def why_weight_is_read(model: Module, name: str) -> str | None:
+    """Why the model's own code would misread this linear layer if it were packed."""
+    parent_name, _, own_name = name.rpartition(".")
+    parent_type: type = type(model.get_submodule(parent_name))
+    if own_name in _children_read_directly(parent_type):
+        return f"{parent_type.__name__} reads its weight directly"
+    return None
+
+
 def select(model: Module, format: Format, skip: Sequence[str]) -> Selection:
     names_of: dict[Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -109,9 +118,8 @@ class _Reasons:
         if has_own_forward(layer):
             yield f"{type(layer).__name__} has its own forward"
         yield from self._hooks_and_ties(layer, [layer.weight])
-        parent_type: type = type(parent)
-        if own_name in _children_read_directly(parent_type):
-            yield f"{parent_type.__name__} reads its weight directly"
+        if reason := why_weight_is_read(self._model, name):
+            yield reason
         yield from _weight_reasons(float_weight(layer), self._format)
 
     def _of_experts(self, module: Module) -> Iterator[str]:
