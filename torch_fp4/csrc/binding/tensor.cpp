@@ -1,5 +1,6 @@
 #include "binding/tensor.h"
 
+#include <optional>
 #include <sstream>
 #include <stdexcept>
 
@@ -59,6 +60,19 @@ Void* present(Void* data, Dims sizes) {
 
 }  // namespace
 
+// The C interface turns torch's exceptions into a status, which loses torch.OutOfMemoryError and,
+// before torch 2.13, its message too. So a failed allocation is tried once more through this C++
+// function, `resize_`, whose exception reaches the caller as it is. The name spells the signature,
+// so in a torch that has changed it the weak symbol is null.
+struct IntArrayRef {
+  const int64_t* data;
+  size_t size;
+};
+extern "C" __attribute__((weak)) void
+resize_or_throw(AtenTensorHandle, IntArrayRef sizes, std::optional<int8_t> memory_format) asm(
+    "_ZN2at4_ops7resize_4callERKNS_6TensorEN3c108ArrayRefINS5_6SymIntEEESt8optionalINS5_"
+    "12MemoryFormatEE");
+
 void throw_torch_error(const char* action) {
   const char* reason = torch_exception_get_what_without_backtrace
                            ? torch_exception_get_what_without_backtrace()
@@ -97,9 +111,13 @@ Tensor Tensor::empty(Dims sizes, ScalarType dtype, Device device) {
   }
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), to_torch(dtype),
-                               device.type, device.index, &handle) != 0)
+                               device.type, device.index, &handle) == 0)
+    return Tensor(handle);
+  if (!resize_or_throw || std::ranges::count(sizes, 0))
     throw_torch_error(concatenate("allocate ", dtype, " ", sizes, " on ", device).c_str());
-  return Tensor(handle);
+  Tensor grown = empty(Shape({}, {0}), dtype, device);
+  resize_or_throw(grown.handle_, {sizes.data(), sizes.size()}, std::nullopt);
+  return Tensor(grown.release());
 }
 
 AtenTensorHandle Tensor::new_handle() const { return read(aoti_torch_new_tensor_handle, handle_); }
