@@ -11,15 +11,28 @@ namespace {
 using routes::Offers;
 using routes::Route;
 
-constexpr Offers kAsked = 0x80;
+// What is known of a device: its offers, then whether it has been asked for them, then how often
+// they have been forgotten.
+using Known = uint32_t;
+constexpr Known kAsked = 1 << 8, kForgotten = 1 << 9;
 
 // The CPU, whose index is -1, then every index that torch can give a GPU.
-std::atomic<Offers> offers_by_device[1 + 128];
+std::atomic<Known> known_by_device[1 + 128];
 
 Offers ask_offers(Device device) {
   StableIValue stack[] = {StableIValue(int64_t(device.index))};
   check(torch_call_dispatcher("fp4::_offered_routes", "", stack, kTorchAbi), "look for routes");
-  return Offers(stack[0]) | kAsked;
+  return Offers(stack[0]);
+}
+
+Offers offers_of(Device device) {
+  std::atomic<Known>& known = known_by_device[1 + device.index];
+  Known before = known.load(std::memory_order_relaxed);
+  if (before & kAsked) return Offers(before);
+  const Offers offers = ask_offers(device);
+  // If another thread has changed the mode meanwhile, the answer is stale and is not kept.
+  known.compare_exchange_strong(before, before | kAsked | offers);
+  return offers;
 }
 
 routes::Candidate candidate_of(const Product& p) {
@@ -52,16 +65,17 @@ bool call_route(Route route, const Product& p, std::initializer_list<const Tenso
 
 bool take_route(const Product& p, std::initializer_list<const Tensor*> inputs, const Tensor& out,
                 int64_t streams) {
-  std::atomic<Offers>& known = offers_by_device[1 + out.device().index];
-  Offers offers = known.load(std::memory_order_relaxed);
-  if (offers == kAsked || !(p.quantize_x || p.x.dtype == Dtype::e2m1)) return false;
-  if (!offers) known = offers = ask_offers(out.device());
+  if (!p.quantize_x && p.x.dtype != Dtype::e2m1) return false;
+  const Offers offers = offers_of(out.device());
+  if (!offers) return false;
   const Route route = routes::choose(candidate_of(p), offers);
   return route != Route::none && call_route(route, p, inputs, out, streams);
 }
 
 extern "C" __attribute__((visibility("default"))) void torch_fp4_forget_routes() {
-  for (std::atomic<Offers>& known : offers_by_device) known = 0;
+  static std::atomic<Known> times;
+  const Known unasked = ++times * kForgotten;
+  for (std::atomic<Known>& known : known_by_device) known = unasked;
 }
 
 }  // namespace fp4::binding
