@@ -161,3 +161,5 @@ def test_rocm_defines_what_the_library_imports():
     assert "hipLaunchKernel" in imported
     from_hip = {name for name in imported if re.search("hip|fp4|cuda[A-Z]", name)}
     assert from_hip <= symbols("--defined-only", ROCM.home / "lib" / "libamdhip64.so")
+    # The device and the context are the caller's to choose.
+    assert not {name for name in from_hip if re.match("hip(SetDevice|Ctx|DevicePrimaryCtx)", name)}

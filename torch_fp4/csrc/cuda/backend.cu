@@ -56,14 +56,14 @@ struct Device {
 // Per thread, so that no call takes a lock.
 Device& open_device(int index) {
   thread_local std::map<int, Device> devices;
-  check(cudaSetDevice(index), "select the device");  // a new thread has no context yet
   auto found = devices.find(index);
   if (found == devices.end()) found = devices.emplace(index, Device{read_card(index), {}}).first;
   return found->second;
 }
 
-Queue queue_of(const Context& context, const Device& device) {
-  return {context.device, device.card, static_cast<cudaStream_t>(context.stream)};
+Queue queue_of(const Context& context) {
+  const ContextId id = current_context(context.device);
+  return {id, open_device(context.device).card, static_cast<cudaStream_t>(context.stream)};
 }
 
 void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
@@ -104,33 +104,35 @@ Product reachable_rows(Product p, cudaStream_t stream) {
 }  // namespace
 
 void multiply(const Product& p, int64_t streams, const Context& context) {
-  Device& device = open_device(context.device);
-  const Queue queue = queue_of(context, device);
+  const Queue queue = queue_of(context);
   const auto enqueue = [&](const Product& part, cudaStream_t stream) {
-    execute(part, choose_plan(part, device.card), context.scratch,
-            {queue.device, device.card, stream});
+    execute(part, choose_plan(part, queue.card), context.scratch,
+            {queue.context, queue.card, stream});
   };
   if (p.grouped) {
     if (const Product rest = reachable_rows(p, queue.stream); rest.m > 0)
       enqueue(rest, queue.stream);
     return;
   }
-  if (streams == 0 && p.batch_invariant && !has_whole_pieces(p)) {
-    // Some slices may be aligned, and must get the kernel that they would get alone.
+  const auto enqueue_each_slice = [&] {
     for (int64_t slice = 0; slice < p.slices; ++slice) enqueue(slice_of(p, slice), queue.stream);
-    return;
-  }
+  };
+  // Some slices may be aligned, and must get the kernel that they would get alone.
+  if (streams == 0 && p.batch_invariant && !has_whole_pieces(p)) return enqueue_each_slice();
   if (streams == 0) return enqueue(p, queue.stream);
+  // Side streams belong to the primary context, and would escape another's share of the card.
+  if (!is_in_primary_context(context.device, queue.stream)) return enqueue_each_slice();
   constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
-  spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, queue.stream, enqueue);
+  spread_slices(p, std::min(streams, kMaxSideStreams), open_device(context.device).side_streams,
+                queue.stream, enqueue);
 }
 
 void quantize(const Quantization& problem, const Context& context) {
-  launch_quantize(problem, queue_of(context, open_device(context.device)));
+  launch_quantize(problem, queue_of(context));
 }
 
 void dequantize(const Dequantization& problem, const Context& context) {
-  launch_dequantize(problem, queue_of(context, open_device(context.device)));
+  launch_dequantize(problem, queue_of(context));
 }
 
 }  // namespace fp4::cuda

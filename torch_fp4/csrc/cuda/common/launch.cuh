@@ -3,25 +3,19 @@
 
 #include <cuda_runtime.h>
 
-#include <atomic>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
 
+#include "cuda/driver.h"
 #include "cuda/plan/plan.h"
 
 namespace fp4::cuda {
 
-inline void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // so that the next call does not report it again
-  throw std::runtime_error(std::string("torch_fp4: CUDA failed to ") + action + ": " +
-                           cudaGetErrorString(status));
-}
-
 // Where kernels go.
 struct Queue {
-  int device;
+  ContextId context;
   const Card& card;
   cudaStream_t stream;
 };
@@ -40,14 +34,13 @@ constexpr int64_t kMaxBlocks = (1ll << 31) - 1;
 template <auto kKernel, class... Arguments>
 void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments) {
   if (grid.shared_bytes > 48 * 1024) {
-    // Raised once per device. The kernels that need it have no static shared memory.
-    static std::atomic<uint64_t> raised;
-    const uint64_t bit = queue.device < 64 ? 1ull << queue.device : 0;
-    if (!(raised.load() & bit)) {
+    // Each context has its own limit. The kernels that need more have no static shared memory.
+    thread_local std::optional<ContextId> raised_in;
+    if (raised_in != queue.context) {
       check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  kMostSharedBytes),
             "reserve shared memory");
-      raised |= bit;
+      raised_in = queue.context;
     }
   }
   cudaLaunchAttribute attributes[2] = {};

@@ -203,15 +203,7 @@ inline Extent weight_extent(const Product& p) {
 // If `swizzled`, a box is 64 or 128 bytes wide, and swizzled over that width.
 inline BoxSource make_box_source(const Operand& operand, Extent extent, int box_rows, int box_bytes,
                                  bool swizzled = true) {
-  // Found through the runtime, so that the library loads on machines with no driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaDriverEntryPointQueryResult found;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault, &found),
-          "find cuTensorMapEncodeTiled");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = FP4_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   // A dimension of size one may have any stride in torch, but not in a tensor map.
   const int64_t slices = operand.slice_stride ? extent.slices : 1;
   const int64_t row_stride = extent.rows > 1 ? operand.row_stride : round_up(extent.bytes, 16);
