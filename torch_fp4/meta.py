@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_fp4 import _checks
 from torch_fp4._checks.product import ProductArguments
-from torch_fp4.ops import library
+from torch_fp4.ops import FUSED_PRODUCTS, library
 
 
 def _product(*args: Any, out_dtype: torch.dtype | None = None, **options: Any) -> Tensor:
@@ -83,7 +83,7 @@ def _dequantize(
 for _op in ("gemm", "gemv"):
     torch.library.register_fake(f"fp4::{_op}", partial(_product, _op), lib=library)
     torch.library.register_fake(f"fp4::{_op}.out", partial(_product_out, _op), lib=library)
-for _op in ("grouped_gemm", "swiglu", "grouped_swiglu"):
+for _op in ("grouped_gemm", "swiglu", "grouped_swiglu", *FUSED_PRODUCTS):
     torch.library.register_fake(f"fp4::{_op}", partial(_weight_only_product, _op), lib=library)
 torch.library.register_fake("fp4::quantize", _quantize, lib=library)
 torch.library.register_fake("fp4::dequantize", _dequantize, lib=library)

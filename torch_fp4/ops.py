@@ -16,6 +16,7 @@ _PRODUCT_ARGUMENTS = (
 )
 _WEIGHT_ONLY_OPTIONS = "Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None"
 _GATE_OPTIONS = "bool interleaved=False, float alpha=1.0, float? limit=None, float up_shift=0.0"
+_NORM_OPTIONS = "float eps=1e-6, float norm_shift=0.0"
 
 # Calls are matched to overloads in this order and a miss is slow, so the usual form comes first.
 _SCHEMAS = (
@@ -29,6 +30,13 @@ _SCHEMAS = (
     f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
     "grouped_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, "
     f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    "norm_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, "
+    f"{_WEIGHT_ONLY_OPTIONS}, {_NORM_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    "norm_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, "
+    f"{_WEIGHT_ONLY_OPTIONS}, {_NORM_OPTIONS}, {_GATE_OPTIONS}, "
+    "ScalarType? out_dtype=None) -> Tensor",
+    "gemm_add(Tensor x, Tensor w, Tensor w_scale, Tensor residual, "
+    f"{_WEIGHT_ONLY_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
     "quantize(Tensor x, str format, Tensor? global_scale=None, *, "
     'str? rule=None, str scale_layout="row") -> (Tensor codes, Tensor scale)',
     "dequantize(Tensor codes, Tensor scale, Tensor? global_scale=None, *, "
@@ -36,6 +44,8 @@ _SCHEMAS = (
 )
 
 PRODUCTS = ("gemm", "gemv", "grouped_gemm", "swiglu", "grouped_swiglu")
+# These take in the norm before a product, or the addition after it.
+FUSED_PRODUCTS = ("norm_gemm", "norm_swiglu", "gemm_add")
 
 # With exact strides, compiled calls see what eager ones see and inductor never copies a weight.
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)

@@ -5,6 +5,7 @@ After changing a message, record it with `EXPECTTEST_ACCEPT=1 pytest tests/ops/t
 
 import math
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -40,6 +41,10 @@ def batched(op=fp4.gemm, **changes):
 
 def grouped(op=fp4.grouped_gemm, **changes):
     return batched(op, **{"x": f32(3, 64), "offsets": u8(2).int()} | changes)
+
+
+def normed(op=fp4.norm_gemm, **changes):
+    return gemm(op, **{"norm_weight": f32(64)} | changes)
 
 
 def into(out, **changes):
@@ -419,6 +424,54 @@ REFUSALS = {
         lambda: gemm(fp4.swiglu, up_shift=-math.inf),
         Expect("""up_shift must be finite in float32, got -inf"""),
     ),
+    "norm_x_packed": (
+        lambda: normed(x=u8(3, 32)),
+        Expect("""x must be bfloat16, float16 or float32, got uint8"""),
+    ),
+    "norm_w_batched": (
+        lambda: normed(w=u8(2, 8, 32)),
+        Expect("""w must have shape [N, K/2], got shape [2, 8, 32]"""),
+    ),
+    "norm_swiglu_w_batched": (
+        lambda: normed(fp4.norm_swiglu, w=u8(2, 8, 32)),
+        Expect("""w must have shape [2N, K/2], got shape [2, 8, 32]"""),
+    ),
+    "norm_swiglu_limit": (
+        lambda: normed(fp4.norm_swiglu, limit=0.0),
+        Expect("""limit must be above 0 or None, got 0"""),
+    ),
+    "norm_weight_dtype": (
+        lambda: normed(norm_weight=f32(64).double()),
+        Expect("""norm_weight must be bfloat16, float16 or float32, got float64"""),
+    ),
+    "norm_weight_shape": (
+        lambda: normed(norm_weight=f32(1, 64)),
+        Expect("""norm_weight must have shape [64], got shape [1, 64]"""),
+    ),
+    "eps_negative": (
+        lambda: normed(eps=-1e-6),
+        Expect("""eps must be 0 or more, got -1e-06"""),
+    ),
+    "eps_nan": (
+        lambda: normed(fp4.norm_swiglu, eps=math.nan),
+        Expect("""eps must be finite in float32, got nan"""),
+    ),
+    "norm_shift_infinite": (
+        lambda: normed(norm_shift=math.inf),
+        Expect("""norm_shift must be finite in float32, got inf"""),
+    ),
+    "residual_dtype": (
+        lambda: gemm(fp4.gemm_add, residual=u8(3, 8)),
+        Expect("""residual must be bfloat16, float16 or float32, got uint8"""),
+    ),
+    "residual_shape": (
+        lambda: gemm(fp4.gemm_add, residual=f32(8)),
+        Expect("""residual must have shape [3, 8], got shape [8]"""),
+    ),
+    "gemm_add_w_batched": (
+        lambda: batched(fp4.gemm_add, residual=f32(2, 3, 8)),
+        Expect("""w must have shape [N, K/2], got shape [2, 8, 32]"""),
+    ),
     "quantize_dtype": (
         lambda: fp4.quantize(u8(32), "nvfp4"),
         Expect("""x must be bfloat16, float16 or float32, got uint8"""),
@@ -515,11 +568,19 @@ def test_tensor_on_another_device(name, other):
 
 
 @pytest.mark.parametrize("other", ["meta", pytest.param("cuda:0", marks=pytest.mark.cuda)])
-def test_offsets_left_on_the_host(other):
-    offsets = u8(2).int()
-    message = f"^offsets must be on the device of x, {other}, got cpu$"
+@pytest.mark.parametrize(
+    ("call", "name", "tensor"),
+    [
+        (grouped, "offsets", u8(2).int()),
+        (normed, "norm_weight", f32(64)),
+        (partial(gemm, fp4.gemm_add), "residual", f32(3, 8)),
+    ],
+    ids=["offsets", "norm_weight", "residual"],
+)
+def test_tensor_left_on_the_host(other, call, name, tensor):
+    message = f"^{name} must be on the device of x, {other}, got cpu$"
     with torch.device(other), pytest.raises(ValueError, match=message):
-        grouped(offsets=offsets)
+        call(**{name: tensor})
 
 
 @pytest.mark.parametrize("name", ["x", "w", "out"])

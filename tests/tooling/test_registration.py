@@ -19,6 +19,7 @@ OPS = (
     *(fp4.gemm.default, fp4.gemm.out, fp4.gemv.default, fp4.gemv.out),
     *(fp4.quantize.default, fp4.dequantize.default),
     *(fp4.grouped_gemm.default, fp4.swiglu.default, fp4.grouped_swiglu.default),
+    *(fp4.norm_gemm.default, fp4.norm_swiglu.default, fp4.gemm_add.default),
 )
 
 
@@ -35,7 +36,10 @@ fp4::quantize(Tensor x, str format, Tensor? global_scale=None, *, str? rule=None
 fp4::dequantize(Tensor codes, Tensor scale, Tensor? global_scale=None, *, str? format=None, str scale_layout="row", ScalarType? dtype=None) -> Tensor
 fp4::grouped_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, ScalarType? out_dtype=None) -> Tensor
 fp4::swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor
-fp4::grouped_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor""",
+fp4::grouped_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor
+fp4::norm_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, float eps=9.9999999999999995e-07, float norm_shift=0., ScalarType? out_dtype=None) -> Tensor
+fp4::norm_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, float eps=9.9999999999999995e-07, float norm_shift=0., bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor
+fp4::gemm_add(Tensor x, Tensor w, Tensor w_scale, Tensor residual, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, ScalarType? out_dtype=None) -> Tensor""",
     )
 
 

@@ -18,6 +18,9 @@ _WEIGHT_SHAPES = {
     "grouped_gemm": {3: "[E, N, K/2]"},
     "swiglu": {2: "[2N, K/2]"},
     "grouped_swiglu": {3: "[E, 2N, K/2]"},
+    "norm_gemm": {2: "[N, K/2]"},
+    "norm_swiglu": {2: "[2N, K/2]"},
+    "gemm_add": {2: "[N, K/2]"},
 }
 
 
@@ -45,10 +48,14 @@ class ProductArguments:
     alpha: float = 1.0
     limit: float | None = None
     up_shift: float = 0.0
+    norm_weight: Tensor | None = None
+    eps: float = 1e-6
+    norm_shift: float = 0.0
+    residual: Tensor | None = None
 
     @property
     def is_gated(self) -> bool:
-        return self.op in ("swiglu", "grouped_swiglu")
+        return self.op.endswith("swiglu")
 
     @property
     def inputs(self) -> dict[str, Tensor]:
@@ -60,7 +67,10 @@ class ProductArguments:
         return [*self.x.shape[:-1], rows // 2 if self.is_gated else rows]
 
     def result_dtype(self, out_dtype: torch.dtype | None) -> torch.dtype:
-        dtype = out_dtype or (self.x.dtype if self.x.dtype in FLOAT_DTYPES else torch.bfloat16)
+        dtype = self.x.dtype if self.x.dtype in FLOAT_DTYPES else torch.bfloat16
+        if self.residual is not None:
+            dtype = torch.promote_types(dtype, self.residual.dtype)
+        dtype = out_dtype or dtype
         _checks.check_float("out_dtype", dtype)
         return dtype
 
@@ -84,6 +94,10 @@ class ProductArguments:
             _check_offsets(self.offsets, w)
         if self.is_gated:
             self._check_gate()
+        if self.norm_weight is not None:
+            self._check_norm(self.norm_weight)
+        if self.residual is not None:
+            _check_floats("residual", self.residual, self.result_shape)
         return format
 
     def _check_kind_of_x(self) -> None:
@@ -161,6 +175,13 @@ class ProductArguments:
             raise ValueError(f"limit must be above 0 or None, got {self.limit:g}")
         _check_finite("up_shift", self.up_shift)
 
+    def _check_norm(self, weight: Tensor) -> None:
+        _check_floats("norm_weight", weight, [self.x.shape[-1]])
+        _check_finite("eps", self.eps)
+        if self.eps < 0:
+            raise ValueError(f"eps must be 0 or more, got {self.eps:g}")
+        _check_finite("norm_shift", self.norm_shift)
+
     def check_out(self, out: Tensor) -> None:
         _checks.check_same_device("x", self.x, {"out": out})
         _checks.check_float("out", out.dtype)
@@ -198,6 +219,12 @@ def _check_offsets(offsets: Tensor, w: Tensor) -> None:
             f"offsets must have shape {list(w.shape[:1])} to match w of shape {list(w.shape)}, "
             f"got shape {list(offsets.shape)}"
         )
+
+
+def _check_floats(name: str, tensor: Tensor, shape: list[int]) -> None:
+    _checks.check_float(name, tensor.dtype)
+    if tensor.dim() != len(shape) or list(tensor.shape) != shape:
+        raise ValueError(f"{name} must have shape {shape}, got shape {list(tensor.shape)}")
 
 
 def _check_finite(name: str, value: float) -> None:

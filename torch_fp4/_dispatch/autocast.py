@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torch_fp4._formats import FLOAT_DTYPES
-from torch_fp4.ops import PRODUCTS, library
+from torch_fp4.ops import FUSED_PRODUCTS, PRODUCTS, library
 
 
 def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
@@ -26,7 +26,7 @@ def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
     library.impl(op, kernel, key.name)
 
 
-for _name in PRODUCTS:
+for _name in PRODUCTS + FUSED_PRODUCTS:
     _product = getattr(torch.ops.fp4, _name)
     for _overload in _product.overloads():
         _register(getattr(_product, _overload), "cpu", torch.DispatchKey.AutocastCPU)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torch_fp4._testing import reference
-from torch_fp4._testing.products import Gate, Layer
+from torch_fp4._testing.products import Gate, Layer, Norm
 
 FLOAT_KINDS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 X_KINDS = (*FLOAT_KINDS, "packed", "fp8")
@@ -26,6 +26,8 @@ GATES = {
     "interleaved": Gate(interleaved=True),
     "gpt-oss": Gate(interleaved=True, alpha=1.702, limit=7.0, up_shift=1.0),
 }
+# The first eps is large enough to show in a result.
+NORMS = {"plain": Norm(eps=0.05), "gemma": Norm(norm_shift=1.0)}
 
 # 2^-5 to 1: varied enough to expose a misplaced scale, and float16 results stay finite.
 _SCALE_BYTES = {"nvfp4": (0x10, 0x38), "mxfp4": (122, 127)}
@@ -60,6 +62,9 @@ class Case:
     # slices in the global scale and the bias, and m may exceed their sum. n counts rows of w.
     group_sizes: tuple[int, ...] | None = None
     gate: str | None = None  # one of GATES
+    # These make it norm_gemm, norm_swiglu or gemm_add.
+    norm: str | None = None  # one of NORMS
+    residual: str | None = None  # one of FLOAT_KINDS
 
     def __post_init__(self) -> None:
         if self.x not in X_KINDS:
@@ -94,6 +99,7 @@ class Case:
     def op_name(self) -> str:
         """The op in `torch.ops.fp4` that this case calls."""
         name = self.op if self.gate is None else "swiglu"
+        name = f"{'norm_' * bool(self.norm)}{name}{'_add' * bool(self.residual)}"
         return name if self.group_sizes is None else f"grouped_{name}"
 
     @property
@@ -113,7 +119,10 @@ class Case:
 
     @property
     def result_dtype(self) -> torch.dtype:
-        return self.out_dtype or FLOAT_KINDS.get(self.x, torch.bfloat16)
+        dtype = FLOAT_KINDS.get(self.x, torch.bfloat16)
+        if self.residual:
+            dtype = torch.promote_types(dtype, FLOAT_KINDS[self.residual])
+        return self.out_dtype or dtype
 
     def build(self, device: torch.device | str = "cpu") -> "Operands":
         """Draws the operands on `device`. Each kind of device has its own random stream."""
@@ -134,6 +143,8 @@ class Case:
             x_global_scale=draw.global_scale(self.x_global_scale, x_rows),
             bias=draw.bias(w_rows),
             offsets=offsets,
+            norm_weight=draw.norm_weight(),
+            residual=draw.residual(x_rows),
         )
 
 
@@ -183,6 +194,18 @@ class _Sampler:
         bias = torch.randn(shape, **self.source) * math.sqrt(self.case.k + 1) * self.gain
         return bias.to(self.case.result_dtype)
 
+    def norm_weight(self) -> Tensor | None:
+        if self.case.norm is None:
+            return None
+        factors = torch.randn(self.case.k, **self.source) * self.gain
+        return (factors - NORMS[self.case.norm].norm_shift).to(FLOAT_KINDS[self.case.x])
+
+    def residual(self, rows: tuple[int, ...]) -> Tensor | None:
+        if self.case.residual is None:
+            return None
+        residual = torch.randn(*rows, self.case.n, **self.source) * math.sqrt(self.case.k + 1)
+        return residual.to(FLOAT_KINDS[self.case.residual])
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operands:
@@ -197,6 +220,8 @@ class Operands:
     x_global_scale: Tensor | None
     bias: Tensor | None
     offsets: Tensor | None = None
+    norm_weight: Tensor | None = None
+    residual: Tensor | None = None
 
     def arguments(self) -> dict[str, Any]:
         """The op's arguments by name, in the schema's order and laid out, with NaN as padding."""
@@ -220,6 +245,9 @@ class Operands:
             "x_scale_layout": case.x_scale_layout,
             "out_dtype": case.out_dtype,
             "offsets": self.offsets,
+            "norm_weight": self.norm_weight,
+            "residual": self.residual,
+            **(dataclasses.asdict(NORMS[case.norm]) if case.norm else {}),
             **(dataclasses.asdict(GATES[case.gate]) if case.gate else {}),
         }
         names = [argument.name for argument in self.op.default._schema.arguments]
@@ -252,6 +280,9 @@ class Operands:
             # one is sqrt(k) times smaller than the sum of the magnitudes, and the largest among
             # millions of results some 16 times a typical one.
             before_rounding += 2**-5 / root_k * magnitude
+        if self.case.norm and self.norm_weight is not None:
+            slack = NORMS[self.case.norm].error_bound(self.x, self.norm_weight)
+            before_rounding += dataclasses.replace(self.layer, bias=None).multiply(slack)[1]
         if self.case.gate:
             before_rounding = GATES[self.case.gate].error_bound(sums, before_rounding)
         result = torch.finfo(self.case.result_dtype)
@@ -290,6 +321,8 @@ class Operands:
     def x_values(self) -> Tensor:
         """The float64 values that enter the product as x."""
         format, global_scale = self.case.format, self.x_global_scale
+        if self.case.norm and self.norm_weight is not None:
+            return NORMS[self.case.norm].apply(self.x, self.norm_weight)
         if self.case.quantize_x:
             codes, scale = reference.quantize(self.x, format, global_scale)
             return reference.dequantize(codes, scale, format, global_scale)
@@ -310,6 +343,8 @@ class Operands:
         if self.offsets is not None:
             return self.layer.multiply_groups(self.x_values(), self.offsets)
         sums, magnitude = self.layer.multiply(self._as_gemm(self.x_values()))
+        if self.residual is not None:
+            return sums + self.residual, magnitude + self.residual.abs()
         if self.case.op == "gemv":
             return sums.squeeze(-2), magnitude.squeeze(-2)
         return sums, magnitude

@@ -106,3 +106,25 @@ class Gate:
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return gate, up + self.up_shift
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """The keywords of `norm_gemm`."""
+
+    eps: float = 1e-6
+    norm_shift: float = 0.0
+
+    def unrounded(self, x: Tensor, weight: Tensor) -> Tensor:
+        x = x.double()
+        factor = (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        return x * factor * (self.norm_shift + weight.double())
+
+    def apply(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.unrounded(x, weight).to(x.dtype).double()
+
+    def error_bound(self, x: Tensor, weight: Tensor) -> Tensor:
+        """How far a float32 norm may lie from `apply`. In 16 bits, only values near a tie can."""
+        exact = self.unrounded(x, weight)
+        low, high = ((exact * (1 + side * 2**-20)).to(x.dtype).double() for side in (-1, 1))
+        return (high - low).abs()

@@ -9,11 +9,18 @@ from torch._ops import OpOverload
 
 from torch_fp4._dispatch.gradients import input_gradient, missing  # noqa: F401
 from torch_fp4._dispatch.gradients.gate import gate_gradient
+from torch_fp4._dispatch.gradients.norm import norm_gradients
 from torch_fp4._formats import FLOAT_DTYPES
 
 _WEIGHT_TENSORS = ("w", "w_scale", "w_global_scale")
 _WEIGHT_OPTIONS = ("format", "w_layout", "w_scale_layout")
 _GATE_OPTIONS = ("interleaved", "alpha", "limit", "up_shift")
+_NORM_OPTIONS = ("eps", "norm_shift")
+_WITHOUT_GATE = {
+    "fp4::swiglu": "gemm",
+    "fp4::grouped_swiglu": "grouped_gemm",
+    "fp4::norm_swiglu": "norm_gemm",
+}
 
 
 def below_autograd(
@@ -56,7 +63,7 @@ def _in_order(ctx: Any, grad: Tensor, known: dict[str, Tensor]) -> tuple[Tensor 
 
 
 class ProductDerivative(NoDerivative):
-    """Neither gradient depends on x, so x is not saved, and `quantize_x` passes them through."""
+    """No gradient depends on x, so x is not saved, and `quantize_x` passes them through."""
 
     @staticmethod
     def forward(
@@ -72,8 +79,8 @@ class ProductDerivative(NoDerivative):
         return _gradients_of_sums(ctx, grads[0], _saved(ctx))
 
 
-class GatedDerivative(NoDerivative):
-    """Saves its inputs and computes the gates and ups again, so they never outlive a pass."""
+class NonlinearDerivative(ProductDerivative):
+    """The gradients of a norm or a gate depend on the inputs, so it saves them all."""
 
     @staticmethod
     def forward(
@@ -84,15 +91,19 @@ class GatedDerivative(NoDerivative):
         _save(ctx, options, inputs, ctx.names)
         return result
 
+
+class GatedDerivative(NonlinearDerivative):
+    """Computes the gates and ups again, so that they never outlive a pass."""
+
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad, saved = grads[0], _saved(ctx)
-        product = torch.ops.fp4.grouped_gemm if "offsets" in saved else torch.ops.fp4.gemm
+        product = getattr(torch.ops.fp4, _WITHOUT_GATE[ctx.op_name])
         # What separate ops would pass on. On a GPU a wider type would triple the product after it.
         dtype = torch.promote_types(grad.dtype, saved["x"].dtype)
         with torch._C._DisableAutocast():
             sums = product.default(
-                **saved, **_chosen(ctx, _WEIGHT_OPTIONS), out_dtype=torch.float32
+                **saved, **_chosen(ctx, _WEIGHT_OPTIONS + _NORM_OPTIONS), out_dtype=torch.float32
             )
             grad = gate_gradient(grad, sums, dtype, **_chosen(ctx, _GATE_OPTIONS))
         del sums
@@ -117,9 +128,14 @@ def _chosen(ctx: Any, names: Sequence[str]) -> dict[str, Any]:
 def _gradients_of_sums(ctx: Any, grad: Tensor, saved: dict[str, Any]) -> tuple[Tensor | None, ...]:
     """All the gradients, from that of `x @ w.T + bias`."""
     fp4, offsets, known = torch.ops.fp4, saved.get("offsets"), {}
-    if ctx.gives_x:
-        weight = [saved.get(name) for name in _WEIGHT_TENSORS]
-        options = _chosen(ctx, _WEIGHT_OPTIONS) | {"dtype": ctx.wanted["x"][1]}
+    weight, options = [saved.get(name) for name in _WEIGHT_TENSORS], _chosen(ctx, _WEIGHT_OPTIONS)
+    if "norm_weight" in saved and (ctx.gives_x or "norm_weight" in ctx.wanted):
+        of_normed = fp4._input_gradient.default(grad, *weight, **options, dtype=torch.float32)
+        inputs = saved["x"], saved["norm_weight"]
+        both = norm_gradients(of_normed, *inputs, **_chosen(ctx, _NORM_OPTIONS))
+        known = {name: both[name] for name in both if name in ctx.wanted}
+    elif ctx.gives_x:
+        options["dtype"] = ctx.wanted["x"][1]
         if offsets is None:
             known["x"] = fp4._input_gradient.default(grad, *weight, **options)
         else:
@@ -127,6 +143,8 @@ def _gradients_of_sums(ctx: Any, grad: Tensor, saved: dict[str, Any]) -> tuple[T
     if "bias" in ctx.wanted:
         rows = grad if offsets is None else fp4._sum_groups.default(grad, offsets)
         known["bias"] = _bias_gradient(rows, *ctx.wanted["bias"])
+    if "residual" in ctx.wanted:
+        known["residual"] = grad.to(ctx.wanted["residual"][1])
     return _in_order(ctx, grad, known)
 
 

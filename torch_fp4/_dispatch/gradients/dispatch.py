@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch_fp4._dispatch.gradients.derivatives import (
     GatedDerivative,
     NoDerivative,
+    NonlinearDerivative,
     ProductDerivative,
     below_autograd,
 )
@@ -58,9 +59,10 @@ def _register_out(op: OpOverload) -> None:
 
 
 _fp4 = torch.ops.fp4
-for _product in (_fp4.gemm, _fp4.gemv, _fp4.grouped_gemm):
+for _product in (_fp4.gemm, _fp4.gemv, _fp4.grouped_gemm, _fp4.gemm_add):
     _register_functional(_product.default, ProductDerivative)
-for _product in (_fp4.swiglu, _fp4.grouped_swiglu):
+_register_functional(_fp4.norm_gemm.default, NonlinearDerivative)
+for _product in (_fp4.swiglu, _fp4.grouped_swiglu, _fp4.norm_swiglu):
     _register_functional(_product.default, GatedDerivative)
 for _op in (_fp4.dequantize, _fp4._input_gradient, _fp4._grouped_input_gradient, _fp4._sum_groups):
     _register_functional(_op.default, NoDerivative)
