@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_fp4 import _native
+from torch_fp4._native.switch import Switch
 
 
 def _call_for_text(symbol: str) -> str:
@@ -14,10 +15,7 @@ def _call_for_text(symbol: str) -> str:
     return text.decode()
 
 
-def _select(name: str) -> bool:
-    function = _native.library["torch_fp4_force_cpu_isa"]
-    function.restype = ctypes.c_bool
-    return bool(function(name.encode()))
+_switch = Switch("", lambda name: _native.library.torch_fp4_force_cpu_isa(name.encode()))
 
 
 def isa() -> str:
@@ -33,10 +31,7 @@ def isas() -> list[str]:
 @contextmanager
 def force_isa(name: str) -> Iterator[None]:
     """Runs the CPU calls of every thread on the named instruction set, within the block."""
-    previous = isa()
-    if not name or not _select(name):
+    if name not in isas():
         raise ValueError(f"name: expected one of {isas()} on this machine, got {name!r}")
-    try:
+    with _switch.hold(name):
         yield
-    finally:
-        _select(previous)

@@ -9,6 +9,7 @@ import torch
 
 from torch_fp4 import _native
 from torch_fp4._native import route_mode
+from torch_fp4._native.switch import Switch
 
 
 class Card(NamedTuple):
@@ -36,8 +37,6 @@ CARDS = {
 _FORMATS = ("nvfp4", "mxfp4")
 _X_KINDS = ("bfloat16", "float16", "float32", "fp8", "packed")
 _SCALE_LAYOUTS = ("row", "blocked", "aiter")
-
-_forced = ""
 
 
 def current_card() -> Card:
@@ -91,26 +90,31 @@ def force(plan: str) -> Iterator[None]:
 
     A product that no such plan can serve keeps its usual one. None takes a vendor's route.
     """
-    previous = _forced
-    if not plan.strip() or not _select(plan):
-        raise ValueError(f"plan: expected words such as 'mma rows=32 k_split=4', got {plan!r}")
-    try:
-        with route_mode.force("off"):
-            yield
-    finally:
-        _select(previous)
+    if not plan.strip():
+        raise _bad_plan(plan)
+    with _switch.hold(plan), route_mode.force("off"):
+        yield
 
 
-def _select(plan: str) -> bool:
-    global _forced
+def _bad_plan(plan: str) -> ValueError:
+    return ValueError(f"plan: expected words such as 'mma rows=32 k_split=4', got {plan!r}")
+
+
+def _select(plan: str) -> None:
+    """A back end that does not know the words is left to plan freely."""
     accepted = False
     for symbol in ("torch_fp4_force_plan", "torch_fp4_hip_force_plan"):
         function = _native.library[symbol]
         function.restype = ctypes.c_bool
-        accepted |= function(plan.encode())
-    if accepted:
-        _forced = plan
-    return accepted
+        if function(plan.encode()):
+            accepted = True
+        else:
+            function(b"")
+    if not accepted:
+        raise _bad_plan(plan)
+
+
+_switch = Switch("", _select)
 
 
 def _text(card: Card, name: str, *numbers: int) -> str:

@@ -1,29 +1,22 @@
 """Whether products may take a vendor's route: the setting of TORCH_FP4_ROUTES."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from torch_fp4 import _native
+from torch_fp4._native.switch import Switch
 
 _MODES = ("auto", "always", "off")
-_mode = os.environ.get("TORCH_FP4_ROUTES") or "auto"
-if _mode not in _MODES:
-    raise ValueError(f"TORCH_FP4_ROUTES must be auto, always or off, got {_mode!r}")
+_default = os.environ.get("TORCH_FP4_ROUTES") or "auto"
+if _default not in _MODES:
+    raise ValueError(f"TORCH_FP4_ROUTES must be auto, always or off, got {_default!r}")
+_switch = Switch(_default, lambda _: _native.library.torch_fp4_forget_routes())
 
 
 def current() -> str:
-    return _mode
+    return _switch.value
 
 
-@contextmanager
-def force(name: str) -> Iterator[None]:
+def force(name: str) -> AbstractContextManager[None]:
     """Acts as TORCH_FP4_ROUTES would, in every thread, within the block."""
-    global _mode
-    previous, _mode = _mode, name
-    _native.library.torch_fp4_forget_routes()
-    try:
-        yield
-    finally:
-        _mode = previous
-        _native.library.torch_fp4_forget_routes()
+    return _switch.hold(name)
