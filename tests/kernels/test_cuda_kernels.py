@@ -127,8 +127,7 @@ def test_stale_shared_memory_reaches_no_result(kernel):
     operands = Case("mxfp4", tokens + 5, 2 * rows - 22, 2048, **options).build("cuda")
     with planner.force(kernel):
         assert full.run().isnan().all()
-        result = operands.run()
-    operands.assert_close(result)
+        operands.assert_close(operands.run())
 
 
 GROUPED_PLANS = [
@@ -249,8 +248,8 @@ def test_nan_reaches_only_its_outputs(family, format):
         operands.x[1, -1, -1] = torch.nan
     with planner.force(family):
         result = operands.run()
+        operands.assert_close(result)
     assert_equal(result.isnan(), operands.expected.isnan())
-    operands.assert_close(result)
 
 
 @each_format

@@ -39,8 +39,9 @@ def check_repeated(case, device, names, large):
         starts = case.m * torch.arange(times, dtype=torch.int32, device=device)
         arguments["offsets"] = (starts[:, None] + operands.offsets).flatten()
     periods = operands.op(**arguments).chunk(times, dim=0 if "x" in names else -1)
+    repeated = {"m": case.m * times} if "x" in names else {"n": case.n * times}
     for index in (0, times // 2, -2, -1):
-        operands.assert_close(periods[index])
+        operands.assert_close(periods[index], part_of=dataclasses.replace(case, **repeated))
     del arguments, periods
     torch.cuda.empty_cache()
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp4._testing import reference
+from torch_fp4._testing import fp8_cores, reference
 from torch_fp4._testing.products import Gate, Layer, Norm
 
 FLOAT_KINDS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -268,14 +268,14 @@ class Operands:
         sums = self._sums_and_magnitude[0]
         return GATES[self.case.gate].apply(sums) if self.case.gate else sums
 
-    def error_bound(self) -> Tensor:
+    def error_bound(self, part_of: Case | None = None) -> Tensor:
         """How far each element may lie from `expected`: summation, a gate, one rounding."""
         sums, magnitude = self._sums_and_magnitude
         root_k = math.sqrt(max(self.case.k, 1))
         # The roundings of a float32 sum add up like a random walk; the epilogue has a few more.
         summation = (root_k + 16) * 2**-23
         before_rounding = summation * magnitude
-        if self.case.has_narrow_x and self.case.format == "mxfp4" and self.x.is_cuda:
+        if fp8_cores.serve(part_of or self.case, self.x.device):
             # FP8 tensor cores cut a partial sum to about 14 bits, up to 32 times over. A typical
             # one is sqrt(k) times smaller than the sum of the magnitudes, and the largest among
             # millions of results some 16 times a typical one.
@@ -289,8 +289,12 @@ class Operands:
         rounded = (self.expected.abs() + before_rounding).clamp(min=result.smallest_normal)
         return before_rounding + result.eps / 2 * rounded
 
-    def assert_close(self, actual: Tensor) -> None:
-        """Raises AssertionError, naming the case, unless `actual` keeps the ops' promises."""
+    def assert_close(self, actual: Tensor, part_of: Case | None = None) -> None:
+        """Raises AssertionError, naming the case, unless `actual` keeps the ops' promises.
+
+        The bound depends on the kernel, so call it within any block that forces a plan. If
+        `actual` was cut from a larger product, `part_of` names that one.
+        """
         case, expected = self.case, self.expected
         if (actual.shape, actual.dtype) != (expected.shape, case.result_dtype):
             raise AssertionError(
@@ -298,7 +302,7 @@ class Operands:
                 f"got {actual.dtype} {list(actual.shape)}"
             )
         actual = actual.to(expected)
-        error, bound = (actual - expected).abs(), self.error_bound()
+        error, bound = (actual - expected).abs(), self.error_bound(part_of)
         finite = expected.to(case.result_dtype).isfinite()
         wrong = torch.where(finite, ~(error <= bound), actual.isfinite())
         if case.gate:

@@ -1,0 +1,39 @@
+"""Which products run on Hopper's FP8 tensor cores, whose short sums need a wider error bound."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from torch_fp4._native import batch_invariance, planner
+
+if TYPE_CHECKING:
+    from torch_fp4._testing.cases import Case
+
+
+def card_of(device: torch.device) -> planner.Card | None:
+    if device.type != "cuda":
+        return None
+    with torch.cuda.device(device):
+        return planner.current_card()
+
+
+def serve(case: "Case", device: torch.device) -> bool:
+    """Under the plan that is forced now, if any. `streams` would plan each slice alone."""
+    if not case.has_narrow_x or (card := card_of(device)) is None:
+        return False
+    plans = [
+        planner.describe(
+            case.format,
+            case.m,
+            case.n,
+            case.k,
+            slices=slices,
+            x=case.x,
+            quantize_x=case.quantize_x,
+            scale_layout=case.w_scale_layout,
+            batch_invariant=batch_invariance.is_enabled(),
+            card=card,
+        )
+        for slices in {1, *case.batch}
+    ]
+    return any(plan.startswith("wgmma_fp8 ") for plan in plans)
