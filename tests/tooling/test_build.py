@@ -1,7 +1,8 @@
 """What tools/build.py chooses to compile. Nothing is compiled here."""
 
-import build
 import pytest
+
+import build
 
 EVERYTHING = ["sm_80", "sm_90a", "sm_100f", "sm_120f"]
 

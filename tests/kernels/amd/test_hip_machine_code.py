@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-import build
 import pytest
 
+import build
 from torch_fp4 import _native
 from torch_fp4._native import planner
 

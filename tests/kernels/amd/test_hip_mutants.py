@@ -1,9 +1,9 @@
 """Breaks the kernels, one line at a time, to show that the wavefront model notices."""
 
-import build
 import pytest
 import simulate
 
+import build
 from torch_fp4 import _native
 
 if not hasattr(_native.library, "torch_fp4_model_gfx"):
