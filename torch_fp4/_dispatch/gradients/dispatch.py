@@ -10,6 +10,7 @@ import torch
 from torch import DispatchKeySet, Tensor
 from torch._ops import OpOverload
 
+from torch_fp4._dispatch.gradients import batching
 from torch_fp4._dispatch.gradients.derivatives import (
     GatedDerivative,
     NoDerivative,
@@ -18,6 +19,7 @@ from torch_fp4._dispatch.gradients.derivatives import (
     below_autograd,
 )
 from torch_fp4._dispatch.gradients.missing import refuse_tangents
+from torch_fp4._dispatch.gradients.transforms import apply_at_this_level
 from torch_fp4.ops import library
 
 
@@ -25,10 +27,13 @@ def _register_functional(op: OpOverload, derivative: type[NoDerivative]) -> None
     def kernel(keys: DispatchKeySet, *inputs: Tensor | None, **options: Any) -> Any:
         refuse_tangents(op, inputs)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            if torch._C._are_functorch_transforms_active():
+                return apply_at_this_level(derivative, op, keys, options, *inputs)
             return derivative.apply(op, keys, options, *inputs)
         return below_autograd(op, keys, options, *inputs)
 
     library.impl(op, kernel, "Autograd", with_keyset=True)
+    batching.register(op)
 
 
 def _register_out(op: OpOverload) -> None:
@@ -70,3 +75,5 @@ _register_out(_fp4.gemm.out)
 _register_out(_fp4.gemv.out)
 # Its results are integers, which carry no gradient.
 library.impl("quantize", torch.library.fallthrough_kernel, "Autograd")
+batching.register(_fp4.quantize.default)
+batching.register(_fp4._missing_gradient.default)
