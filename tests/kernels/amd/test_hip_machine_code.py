@@ -19,6 +19,7 @@ if not (ROCM and LIBRARY.exists()):
     pytest.skip("torch_fp4 was built without ROCm", allow_module_level=True)
 
 SCALED_MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
+READS_CODES, WRITES_CODES = r"v_cvt_scalef32_pk_\w+_fp4", r"v_cvt_scalef32_pk_fp4_\w+"
 each_card = pytest.mark.parametrize("card", build.AMD_ARCHITECTURES)
 
 
@@ -33,6 +34,14 @@ class Instruction(NamedTuple):
             return None
         words = (int(self.operands[0]) + 2**15) % 2**16 - 2**15
         return self.address + 4 + 4 * words
+
+    @property
+    def selected_byte(self):
+        """Of the word of codes that a conversion reads or writes. The low bit comes first."""
+        bits = re.search(r"op_sel:\[(.*?)\]", self.operands[-1])
+        bits = [int(bit) for bit in bits[1].split(",")] if bits else [0] * 4
+        low, high = bits[:2] if self.name.endswith("_fp4") else bits[2:]
+        return low + 2 * high
 
     @property
     def changes_the_mask(self):
@@ -54,6 +63,7 @@ def disassemble(code_object):
             for name, rest, at in line.findall(text)
         ]
         for kernel, text in zip(parts[1::2], parts[2::2], strict=True)
+        if kernel != ".text"  # lld 20 pads the start of the section
     }
 
 
@@ -136,20 +146,56 @@ def test_scaled_mfmas_see_all_lanes_and_per_lane_scales(kernels):
         assert all(re.match(r"v\d", scale) for pair in scales for scale in pair), name
 
 
-def test_a_masked_mfma_would_be_noticed(tmp_path):
-    source, code_object = tmp_path / "masked.hip", tmp_path / "masked.hsaco"
-    source.write_text("""
-        #include "hip/common/wave.h"
-        using namespace fp4::hip;
-        __global__ void masked(const Words* in, Floats* out, int count) {
-          const Words codes = in[lane()];
-          if (lane() < count) out[lane()] = mfma_scaled(codes, codes[0], codes, codes[1], {});
-        }
+@pytest.fixture
+def compile_kernel(tmp_path):
+    """From the statements of a gfx950 kernel to its instructions."""
+
+    def compile(body):
+        source, code_object = tmp_path / "probe.hip", tmp_path / "probe.hsaco"
+        source.write_text(f"""
+            #include "hip/common/wave.h"
+            using namespace fp4::hip;
+            __global__ void probe(const Words* in, Floats* out, int count) {{
+              const Words codes = in[lane()];
+              {body}
+            }}
+        """)
+        flags = ["--offload-arch=gfx950", "--cuda-device-only", "--no-gpu-bundle-output"]
+        subprocess.check_call([*build.hip_command(ROCM), *flags, "-c", source, "-o", code_object])
+        (code,) = disassemble(code_object).values()
+        return code
+
+    return compile
+
+
+def test_a_masked_mfma_would_be_noticed(compile_kernel):
+    mfma = "mfma_scaled(codes, codes[0], codes, codes[1], {})"
+    assert masked_scaled_mfmas(compile_kernel(f"if (lane() < count) out[lane()] = {mfma};"))
+
+
+def selected_bytes(code, pattern):
+    return [each.selected_byte for each in code if re.fullmatch(pattern, each.name)]
+
+
+def test_conversions_read_only_the_end_bytes(kernels):
+    """Compilers disagree on how the other two are selected."""
+    codes = kernels("gfx950", "").values()
+    assert {byte for code in codes for byte in selected_bytes(code, READS_CODES)} == {0, 3}
+
+
+def test_a_read_of_a_middle_byte_would_be_noticed(compile_kernel):
+    read = "__builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes[0], 1.0f, 1)"
+    code = compile_kernel(f"out[lane()][0] = {read}[0];")
+    assert selected_bytes(code, READS_CODES) in ([1], [2])
+
+
+@pytest.mark.parametrize("byte", range(4))
+def test_conversions_write_the_byte_that_they_name(compile_kernel, byte):
+    code = compile_kernel(f"""
+        const uint32_t once = insert_codes<{byte}>(codes[0], codes, count);
+        out[lane()][0] = insert_codes<{byte}>(once, (const float*)(in + 64 + lane()), count);
     """)
-    flags = ["--offload-arch=gfx950", "--cuda-device-only", "--no-gpu-bundle-output"]
-    subprocess.check_call([*build.hip_command(ROCM), *flags, "-c", source, "-o", code_object])
-    (code,) = disassemble(code_object).values()
-    assert masked_scaled_mfmas(code)
+    assert selected_bytes(code, WRITES_CODES) == [byte, byte]
 
 
 def test_rocm_defines_what_the_library_imports():

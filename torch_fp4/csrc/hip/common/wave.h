@@ -120,15 +120,26 @@ FP4_DEVICE Floats mfma_scaled(Words w, uint32_t w_scale, Words x, uint32_t x_sca
 // The conversions work on one byte of a word of codes, and scale by an E8M0 byte.
 FP4_DEVICE float as_exponent(uint32_t scale) { return bit_cast<float>(scale << 23); }
 
+// Clang 20 and 21 encode a read of byte 1 as one of byte 2, and the reverse (LLVM pull request
+// 151286). So those two first move to the ends of the word, by one instruction that they share.
+template <int kByte>
+FP4_DEVICE uint32_t with_byte_at_end(uint32_t codes) {
+  return kByte == 0 || kByte == 3 ? codes : permute_bytes(codes, codes, 0x02000001);
+}
+template <int kByte>
+constexpr int kEnd = kByte < 2 ? 0 : 3;
+
 template <int kByte>
 FP4_DEVICE Floats2 codes_to_floats(uint32_t codes) {
-  return Floats2(__builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.0f, kByte));
+  const uint32_t word = with_byte_at_end<kByte>(codes);
+  return Floats2(__builtin_amdgcn_cvt_scalef32_pk_f32_fp4(word, 1.0f, kEnd<kByte>));
 }
 
 template <int kByte>
 FP4_DEVICE uint32_t codes_to_bfloat16s(uint32_t codes, uint32_t scale) {
+  const uint32_t word = with_byte_at_end<kByte>(codes);
   return bit_cast<uint32_t>(
-      __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, as_exponent(scale), kByte));
+      __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, as_exponent(scale), kEnd<kByte>));
 }
 
 // These two divide by the scale, round ties to even and saturate.
