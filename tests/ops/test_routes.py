@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import math
 import sys
+import types
 
 import pytest
 import stand_ins
@@ -152,7 +154,9 @@ def test_what_scaled_mm_cannot_serve_stays_here(blackwell, change):
         (90, True, []),
         (100, True, ["nvfp4", "mxfp4"]),
         (100, False, ["nvfp4"]),
+        (110, True, ["nvfp4"]),
         (120, True, ["nvfp4"]),
+        (121, True, ["nvfp4"]),
     ],
 )
 def test_what_each_card_offers(blackwell, play, monkeypatch, capability, mslk, formats):
@@ -162,6 +166,63 @@ def test_what_each_card_offers(blackwell, play, monkeypatch, capability, mslk, f
     assert [case.format for case in cases if calls_for(case, blackwell)] == formats
 
 
+@pytest.mark.parametrize(
+    ("capability", "version", "served"),
+    [
+        (100, (13, 1, 0), [48, 64]),
+        (103, (12, 9, 1), [64]),
+        (103, (13, 2, 2), [64]),
+        (103, (13, 3, 0), [48, 64]),
+        (103, (13, 5, 1), []),
+        (103, (13, 6, 2), [48, 64]),
+        (103, (13, 7, 0), []),
+        (103, (13, 8, 0), [48, 64]),
+        (103, None, []),
+    ],
+)
+def test_cublas_gets_no_shape_that_it_is_wrong_for(
+    blackwell, play, monkeypatch, capability, version, served
+):
+    monkeypatch.setattr(routes.cublas, "version", lambda: version)
+    play(capability)
+    cases = [dataclasses.replace(SERVED, n=n) for n in (48, 64)]
+    assert [case.n for case in cases if calls_for(case, blackwell)] == served
+    assert calls_for(dataclasses.replace(cases[0], format="mxfp4"), blackwell) == 1
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "overlaps"),
+    [
+        *((100, version, False) for version in [None, (12, 9, 1), (13, 1, 0), (13, 2, 1)]),
+        *((100, version, True) for version in [(12, 9, 2), (13, 1, 1), (13, 2, 2), (13, 3, 0)]),
+        (110, (13, 0, 2), False),
+        (120, (13, 0, 2), True),
+    ],
+)
+def test_cublas_calls_overlap_only_where_that_is_safe(
+    blackwell, play, monkeypatch, capability, version, overlaps
+):
+    asked, for_each_slice = [], Product.for_each_slice
+    monkeypatch.setattr(routes.cublas, "version", lambda: version)
+    monkeypatch.setattr(
+        Product,
+        "for_each_slice",
+        lambda *both: asked.append(both[0].streams) or for_each_slice(*both),
+    )
+    play(capability)
+    assert calls_for(dataclasses.replace(SERVED, slices=3), blackwell, streams=2) == 3
+    assert asked == [2 if overlaps else 0]
+
+
+def test_the_version_of_cublas():
+    packages = {each.name: each.version for each in importlib.metadata.distributions()}
+    major = (torch.version.cuda or "").partition(".")[0]
+    wheel = packages.get("nvidia-cublas-cu12" if major == "12" else "nvidia-cublas")
+    if major and not wheel:
+        pytest.skip("this torch has cuBLAS from elsewhere than NVIDIA's wheel")
+    assert routes.cublas.version() == (tuple(map(int, wheel.split(".")[:3])) if major else None)
+
+
 def test_a_device_is_asked_once(play, monkeypatch):
     asked = []
     play(90)
@@ -169,6 +230,20 @@ def test_a_device_is_asked_once(play, monkeypatch):
     for _ in range(3):
         SERVED.build().run()
     assert asked == [torch.device("cpu")]
+
+
+def test_an_answer_from_before_a_change_of_mode_is_not_kept(blackwell, monkeypatch):
+    offers, block = routes.offers, contextlib.ExitStack()
+
+    def answer_as_the_mode_changes(capability):
+        monkeypatch.setattr(routes, "offers", offers)
+        answer = offers(capability)
+        block.enter_context(route_mode.force("off"))
+        return answer
+
+    monkeypatch.setattr(routes, "offers", answer_as_the_mode_changes)
+    with block:
+        assert [calls_for(SERVED, blackwell) for _ in range(2)] == [1, 0]
 
 
 def test_any_m_on_request(blackwell):
@@ -249,7 +324,7 @@ def test_slices_run_between_a_fork_and_a_join(monkeypatch, streams, used):
     ]
 
 
-LARGE = Case("mxfp4", 257, 48, 256, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
+LARGE = Case("mxfp4", 257, 128, 256, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
 
 
 @each_w4a4
@@ -257,7 +332,7 @@ LARGE = Case("mxfp4", 257, 48, 256, quantize_x=True, w_layout="aiter", w_scale_l
 @pytest.mark.parametrize("slices", [None, 2])
 def test_aiter(aiter, kind, layout, slices):
     layouts = {"w_scale_layout": layout, "x_scale_layout": layout}
-    case = Case("mxfp4", 290, 48, 512, slices, w_layout="aiter", **layouts, **kind)
+    case = Case("mxfp4", 290, 128, 512, slices, w_layout="aiter", **layouts, **kind)
     assert calls_for(case, aiter) == (slices or 1)
 
 
@@ -273,6 +348,7 @@ def test_aiter_gets_the_weight_that_it_shuffled(aiter):
     "change",
     [
         {"m": 256},
+        {"n": 192},
         {"k": 320},
         {"w_layout": "row"},
         {"quantize_x": False},
@@ -285,6 +361,36 @@ def test_aiter_gets_the_weight_that_it_shuffled(aiter):
 )
 def test_what_aiter_cannot_serve_stays_here(aiter, change):
     assert calls_for(dataclasses.replace(LARGE, **change), aiter) == 0
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "tried(); import no_such_module",
+        "tried(); raise RuntimeError('rocminfo failed')",
+        "def gemm_a4w4(*arguments, **options): tried(); raise SystemExit('build failed')",
+    ],
+)
+def test_an_aiter_that_does_not_work_is_tried_once(play, monkeypatch, source):
+    tries = []
+
+    def import_module(name):
+        module = types.ModuleType(name)
+        module.tried = lambda: tries.append(name)
+        exec(source, vars(module))
+        return module
+
+    operands = LARGE.build()
+    monkeypatch.setattr(
+        routes.aiter, "importlib", types.SimpleNamespace(import_module=import_module)
+    )
+    monkeypatch.setattr(routes.aiter, "is_installed", lambda: True)
+    monkeypatch.setattr(routes, "_withdrawn", set())
+    play(950)
+    with pytest.warns(routes.RouteWarning, match="from now on.*(no_such_module|failed)"):
+        operands.assert_close(operands.run())
+    operands.assert_close(operands.run())
+    assert (len(tries), routes.names(950)) == (1, [])
 
 
 @pytest.mark.parametrize(
@@ -318,6 +424,16 @@ def test_check_covers_scaled_mm(blackwell, check_routes, monkeypatch):
 def test_check_covers_aiter(aiter, check_routes):
     status, out = check_routes()
     assert (status, out.splitlines()[0]) == (0, "cpu aiter route: 12 of 12 passed")
+
+
+@pytest.mark.parametrize(("minor", "hardware"), [(0, 110), (3, 103)])
+def test_a_card_keeps_its_routes_whichever_code_was_built(monkeypatch, minor, hardware):
+    card = types.SimpleNamespace(major=hardware // 10, minor=minor, multi_processor_count=20)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    assert planner.current_card().route_capability == hardware
+    assert routes.capability_of(torch.device("cuda")) == hardware
 
 
 def test_info_names_the_route(capsys):

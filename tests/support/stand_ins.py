@@ -6,6 +6,7 @@ Like the hardware they work on whole tiles, so a NaN in the scales' padding colu
 import __future__
 
 import ast
+import csv
 import importlib.util
 import types
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 
 from torch_fp4._testing import reference
 
+_AITER_KERNELS = "aiter_meta/hsa/gfx950/f4gemm/f4gemm_bf16_per1x32Fp4.csv"
 SCALED_MM = torch._scaled_mm
 
 
@@ -103,6 +105,8 @@ class Aiter:
 
     def __init__(self, folder):
         self.calls = []
+        with open(folder.parent / _AITER_KERNELS) as table:
+            self.tile_columns = {int(kernel["tile_n"]) for kernel in csv.DictReader(table)}
         names = {"torch": torch, "dtypes": types.SimpleNamespace(bf16=torch.bfloat16)}
         names |= {"get_gfx": lambda: "gfx950", "get_GEMM_config": lambda *shape: None}
         names["gemm_a4w4_asm"] = self._kernel
@@ -132,6 +136,8 @@ class Aiter:
         assert (a_scale.dtype, b_scale.dtype) == (torch.float8_e8m0fnu,) * 2
         assert (out.dtype, bias, alpha, beta, shuffled) == (torch.bfloat16, None, 1, 0, True)
         assert_dense(a, b, a_scale, b_scale, out)
+        if all(len(b) % columns for columns in self.tile_columns):
+            raise RuntimeError("get_heuristic_kernel: cannot get heuristic kernel!")
         self.calls.append((a, b, a_scale, b_scale))
 
         # shuffle_weight moves bytes, so it is shown each index a byte at a time.

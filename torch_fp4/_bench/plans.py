@@ -21,7 +21,7 @@ def route_of(case: Case, capability: int) -> str | None:
 
 
 def describe_plan(case: Case, card: planner.Card, invariant: bool = False) -> str:
-    if not invariant and (route := route_of(case, card.capability)):
+    if not invariant and (route := route_of(case, card.route_capability)):
         return f"{route} route"
     return planner.describe(
         case.format,

@@ -103,7 +103,7 @@ def _cases() -> Iterator[Case]:
 
 
 def _route_cases() -> Iterator[Case]:
-    shapes = [(1, 256, 1024, 3), (37, 144, 608, None), (300, 272, 512, 2)]
+    shapes = [(1, 256, 1024, 3), (37, 144, 608, None), (300, 384, 512, 2)]
     for format, w_layout in (("nvfp4", "row"), ("mxfp4", "row"), ("mxfp4", "aiter")):
         for shape, layout in itertools.product(shapes, reference.SCALE_LAYOUTS[format]):
             vary = partial(Case, format, *shape, w_layout=w_layout, w_scale_layout=layout)

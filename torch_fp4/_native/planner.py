@@ -17,6 +17,12 @@ class Card(NamedTuple):
 
     capability: int  # for AMD, the number after "gfx"
     sm_count: int
+    hardware: int | None = None  # the card's own capability, such as 103
+
+    @property
+    def route_capability(self) -> int:
+        """A vendor's library brings its own code."""
+        return self.hardware or self.capability
 
     @property
     def is_amd(self) -> bool:
@@ -48,7 +54,8 @@ def current_card() -> Card:
         return Card(gfx, device.multi_processor_count)
     built = {int(name.strip("sm_af")) for name in _native.build_info().architectures}
     capability = 10 * device.major
-    return Card(capability if capability in built else 80, device.multi_processor_count)
+    hardware = capability + device.minor
+    return Card(capability if capability in built else 80, device.multi_processor_count, hardware)
 
 
 def describe(
@@ -76,7 +83,7 @@ def describe(
         batch_invariant,
     )
     sizes = slices, m, n, k
-    return _text(card, "describe_plan", *card, _FORMATS.index(format), *sizes, *kinds)
+    return _text(card, "describe_plan", *card[:2], _FORMATS.index(format), *sizes, *kinds)
 
 
 def kernels(card: Card) -> list[str]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_fp4 import _native
-from torch_fp4._dispatch.routes import aiter, scaled_mm
+from torch_fp4._dispatch.routes import aiter, cublas, scaled_mm
 from torch_fp4._dispatch.routes.product import Product
 from torch_fp4._formats import FORMATS, SCALE_LAYOUTS
 from torch_fp4._native import route_mode
@@ -21,6 +21,8 @@ from torch_fp4.ops import library
 
 # By their numbers in csrc/routes/choice.h.
 _ROUTES = {1: ("scaled_mm", scaled_mm.multiply), 2: ("aiter", aiter.multiply)}
+# The routes whose libraries have failed to load or to build in this process.
+_withdrawn: set[str] = set()
 
 
 class Offers(enum.IntFlag):
@@ -28,6 +30,7 @@ class Offers(enum.IntFlag):
     SCALED_MM_MXFP4 = 2
     AITER = 4
     AT_ANY_M = 8
+    NVFP4_N_IN_64S = 16
 
 
 class RouteWarning(RuntimeWarning):
@@ -35,24 +38,26 @@ class RouteWarning(RuntimeWarning):
 
 
 def capability_of(device: torch.device) -> int:
-    """100 for any sm_10x, 950 for gfx950, and 0 for the CPU or another AMD card."""
+    """103 for sm_103, 950 for gfx950, and 0 for the CPU or another AMD card."""
     if device.type == "cpu":
         return 0
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return 950 if card.gcnArchName.startswith("gfx950") else 0
-    return int(10 * card.major)
+    return int(10 * card.major + card.minor)
 
 
 def offers(capability: int) -> Offers:
     found = Offers(0)
     if route_mode.current() == "off":
         return found
-    if capability in (100, 120):
+    if 100 <= capability < 130 and cublas.multiplies_nvfp4(capability):
         found |= Offers.SCALED_MM_NVFP4
-    if capability == 100 and scaled_mm.has_mxfp4():
+        if cublas.needs_n_in_64s(capability):
+            found |= Offers.NVFP4_N_IN_64S
+    if 100 <= capability < 110 and scaled_mm.has_mxfp4():
         found |= Offers.SCALED_MM_MXFP4
-    if capability == 950 and aiter.is_installed():
+    if capability == 950 and "aiter" not in _withdrawn and aiter.is_installed():
         found |= Offers.AITER
     return found | Offers.AT_ANY_M if found and route_mode.current() == "always" else found
 
@@ -60,8 +65,8 @@ def offers(capability: int) -> Offers:
 def names(capability: int) -> list[str]:
     """The routes that such a card has here."""
     found = offers(capability)
-    bits = {"scaled_mm": Offers.SCALED_MM_NVFP4, "aiter": Offers.AITER}
-    return [name for name, bit in bits.items() if bit in found]
+    bits = {"scaled_mm": Offers.SCALED_MM_NVFP4 | Offers.SCALED_MM_MXFP4, "aiter": Offers.AITER}
+    return [name for name in bits if bits[name] & found]
 
 
 def choose(
@@ -101,13 +106,18 @@ def _take_route(
         list(FORMATS.values())[format],
         layouts[w_scale_layout],
         layouts[x_scale_layout],
-        streams,
+        streams if streams and cublas.calls_may_overlap(capability_of(out.device)) else 0,
     )
     try:
         multiply(product)
     except Exception as error:  # what a library refuses varies with its version and its build
+        served = "this product"
+        if isinstance(error, ImportError):
+            served = "its products from now on"
+            _withdrawn.add(name)
+            _native.library.torch_fp4_forget_routes()
         warnings.warn(
-            f"torch_fp4: the {name} route failed, so torch_fp4's own kernels serve this product. "
+            f"torch_fp4: the {name} route failed, so torch_fp4's own kernels serve {served}. "
             f"TORCH_FP4_ROUTES=off stops it from being tried. {type(error).__name__}: {error}",
             RouteWarning,
             stacklevel=1,

@@ -29,7 +29,18 @@ def _takes_out(module: ModuleType) -> bool:
 
 
 def multiply(product: Product) -> None:
-    module = importlib.import_module("aiter.ops.gemm_op_a4w4")
+    """Raises ImportError if aiter cannot be used at all. Each try at that may take minutes."""
+    try:
+        module = importlib.import_module("aiter.ops.gemm_op_a4w4")
+    except (Exception, SystemExit) as error:  # importing it runs ROCm's tools
+        raise ImportError(f"aiter does not load: {error!r}") from error
+    try:
+        _multiply(module, product)
+    except SystemExit as error:  # it builds a kernel at its first use, and exits if that fails
+        raise ImportError(f"aiter does not build: {error}") from error
+
+
+def _multiply(module: ModuleType, product: Product) -> None:
     operands = product.operands(AITER)
     _, m, n = product.shape
     out = product.out if product.w.dim() == 3 else product.out.unsqueeze(0)

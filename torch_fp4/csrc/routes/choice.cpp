@@ -12,15 +12,17 @@ constexpr int64_t kOwnMfmaM = 256;
 
 bool scaled_mm_serves(const Candidate& p, Offers offers) {
   if (p.shuffled_w || p.k % 32 != 0 || p.n % 16 != 0) return false;
+  if (p.format == Format::nvfp4)
+    return offers & kScaledMmNvfp4 && (p.n % 64 == 0 || !(offers & kNvfp4NIn64s));
   // Torch's MXFP4 kernel writes bfloat16 only, and so would round before any epilogue.
-  return p.format == Format::nvfp4 ? offers & kScaledMmNvfp4
-                                   : offers & kScaledMmMxfp4 && p.bare_bfloat16;
+  return offers & kScaledMmMxfp4 && p.bare_bfloat16;
 }
 
 bool aiter_serves(const Candidate& p, Offers offers) {
-  // With any other k its kernels give wrong results and no error.
+  // With any other k its kernels give wrong results and no error. With any other n the released
+  // version has a kernel only for the shapes that it was tuned on.
   return offers & kAiter && p.format == Format::mxfp4 && p.shuffled_w && p.k % 256 == 0 &&
-         p.bare_bfloat16;
+         p.n % 128 == 0 && p.bare_bfloat16;
 }
 
 }  // namespace

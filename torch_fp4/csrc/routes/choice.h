@@ -12,7 +12,8 @@ enum class Route : uint8_t { none, scaled_mm, aiter };
 // What a device and the installed libraries offer: a set of these bits.
 using Offers = uint8_t;
 constexpr Offers kScaledMmNvfp4 = 1, kScaledMmMxfp4 = 2, kAiter = 4;
-constexpr Offers kAtAnyM = 8;  // the user's request
+constexpr Offers kAtAnyM = 8;        // the user's request
+constexpr Offers kNvfp4NIn64s = 16;  // this cuBLAS is wrong on this card for any other n
 
 // What the choice needs to know of a W4A4 product. No route takes any other.
 struct Candidate {
