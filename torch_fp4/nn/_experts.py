@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._quantized import Quantized, quantize
+from torch_fp4.nn._bytes import call_op
 from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite
 from torch_fp4.nn._routing import route
@@ -49,10 +50,17 @@ class Projection(PackedModule):
         """
         codes, scale, global_scale, bias = self.operands()
         product = torch.ops.fp4.grouped_swiglu if gate else torch.ops.fp4.grouped_gemm
-        result: Tensor = product.default(
-            x, codes, scale, offsets, global_scale, bias, format=self.format, **gate
+        return call_op(
+            product.default,
+            x,
+            codes,
+            scale,
+            offsets,
+            global_scale,
+            bias,
+            format=self.format,
+            **gate,
         )
-        return result
 
     def operands(self) -> Operands:
         """The plain tensors that this process holds."""

@@ -7,6 +7,7 @@ from torch.nn import Parameter
 from torch_fp4 import _checks
 from torch_fp4._formats import NVFP4, ROW
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
+from torch_fp4.nn._bytes import call_op
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
 
 
@@ -80,7 +81,8 @@ class Linear(PackedModule, torch.nn.Linear):
             if x_global_scale is None:
                 # With one for the whole of x, a row's result would depend on its batch.
                 x_global_scale = nvfp4_global_scale(input, dim=-1)
-        result: Tensor = torch.ops.fp4.gemm.default(
+        return call_op(
+            torch.ops.fp4.gemm.default,
             input,
             self.weight,
             self.weight_scale,
@@ -91,7 +93,6 @@ class Linear(PackedModule, torch.nn.Linear):
             format=self.format,
             quantize_x=self.quantize_x,
         )
-        return result
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}, quantize_x={self.quantize_x}"

@@ -9,12 +9,14 @@ from torch.nn import Module, Parameter
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4.nn._bytes import Bytes, Codes, PackedBytesError, plain
 
 Device = torch.device | str | int | None
+_BYTE_TYPES = {"weight": Codes, "weight_scale": Bytes}
 
 
 def frozen(tensor: Tensor) -> Parameter:
-    return Parameter(tensor, requires_grad=False)
+    return Parameter(plain(tensor), requires_grad=False)
 
 
 def check_features(name: str, size: int, format: str) -> None:
@@ -33,6 +35,28 @@ class PackedModule(Module):
     weight: Tensor
     weight_scale: Tensor
     weight_global_scale: Tensor | None
+    # Without this, transformers' `post_init` would draw a random weight for the layer.
+    _is_hf_initialized = True
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if name in _BYTE_TYPES and isinstance(param, Tensor):
+            # A loader may put a placeholder of any dtype on the meta device.
+            if param.is_floating_point() and param.itemsize > 1 and not param.is_meta:
+                raise PackedBytesError(f"{name} was given a {param.dtype} tensor")
+        elif isinstance(param, Bytes):  # pruning and weight_norm move the weight aside
+            raise PackedBytesError(f"packed bytes were to become the parameter {name}")
+        super().register_parameter(name, param)
+        self._guard_bytes()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._guard_bytes()
+
+    def _guard_bytes(self) -> None:
+        for name, kind in _BYTE_TYPES.items():
+            held = self._parameters.get(name)
+            if type(held) is Parameter and held.dtype == torch.uint8:
+                self._parameters[name] = kind(held, **vars(held))
 
     def _allocate(
         self,
@@ -78,7 +102,15 @@ class PackedModule(Module):
                 return tensor.to(result.device)
             return result
 
-        return super()._apply(keeping_dtype, recurse)
+        with torch._C.DisableTorchFunctionSubclass():
+            super()._apply(keeping_dtype, recurse)
+        self._guard_bytes()
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in () if keep_vars else (prefix + name for name in _BYTE_TYPES):
+            destination[key] = plain(destination[key])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         typed = {"weight": torch.float4_e2m1fn_x2, "weight_scale": FORMATS[self.format].scale_dtype}
