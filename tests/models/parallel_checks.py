@@ -26,8 +26,10 @@ from tiny_models import (
     rounded_copy,
 )
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 from transformers import GptOssForCausalLM, LlamaForCausalLM, Qwen3MoeForCausalLM  # noqa: F401 (imported once, before the fork)
 from vocabulary import FORMATS, assert_all, assert_equal
 
@@ -379,6 +381,20 @@ def check_models_of_experts(mesh, folder):
             assert (len(local), local.untyped_storage().nbytes()) == (len(held), local.nbytes)
     with pytest.raises(ValueError, match="model must be whole to be saved"):
         save_pretrained(split, folder / "split")
+
+
+def check_data_parallelism(mesh, folder):
+    """Every rank has the same tokens, so the mean of their gradients is that of one."""
+    whole = quantize_model(qwen3_moe().to(mesh.device_type), "nvfp4")
+    replicated, sharded = DistributedDataParallel(copy.deepcopy(whole)), copy.deepcopy(whole)
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=mesh)
+    tokens = TOKENS.to(mesh.device_type)
+    for model in (whole, replicated, sharded):
+        model(tokens, labels=tokens).loss.backward()
+    expected = whole.model.embed_tokens.weight.grad
+    torch.testing.assert_close(replicated.module.model.embed_tokens.weight.grad, expected)
+    torch.testing.assert_close(sharded.model.embed_tokens.weight.grad.full_tensor(), expected)
 
 
 def run_rank(rank, device, ranks, folder):

@@ -5,7 +5,7 @@ What they refuse is float arithmetic, by which merging, averaging and initialisi
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ class Bytes(Tensor):
         """A file holds torch's own types, so that it loads with `weights_only`."""
         return self._as_torch_type().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._as_torch_type())
 
     def _as_torch_type(self) -> Tensor:
@@ -180,10 +180,10 @@ def _marked(name: str, result: Tensor, operands: list[Any]) -> Tensor:
 
 def call_op(op: OpOverload, x: Tensor, *operands: Tensor | None, **options: Any) -> Tensor:
     """Spares a layer's own call the microseconds that `__torch_function__` takes."""
-    result: Tensor
+    result: Any
     if torch.compiler.is_dynamo_compiling() or type(x) is not Tensor or _dispatch_modes():
         result = op(x, *operands, **options)
     else:
         with DisableTorchFunctionSubclass():
             result = op(x, *operands, **options)
-    return result
+    return cast(Tensor, result)
