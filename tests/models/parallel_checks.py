@@ -197,7 +197,9 @@ def check_refusals(mesh, folder):
         fp4.gemm(**spread(operands.arguments(), mesh) | {"x": operands.x})
     layer = parallelize_module(layer_of(operands), mesh, RowwiseParallel())
     with pytest.raises(ValueError, match=f"this rank's {96 // mesh.size()} of 96 columns"):
-        layer(operands.x[:, :5])
+        layer(input=operands.x[:, :5])
+    with pytest.raises(TypeError, match="got a split Linear"):
+        parallelize_module(layer, mesh, ColwiseParallel())
     fused = fuse_projections(quantize_model(llama(), "nvfp4"))
     with pytest.raises(TypeError, match="got FusedPart"):
         parallelize_module(fused, mesh, MLP_PLAN)
@@ -341,7 +343,7 @@ def check_expert_style(mesh, folder):
         expected = torch.autograd.grad(exact, (x, weights, whole.gate_up.bias), grad.double())
         errors = map(relative_error, (y, *actual, of_bias.full_tensor()), (exact, *expected))
         assert max(errors) < 1e-3
-    with pytest.raises(TypeError, match="not yet split, got SplitExperts"):
+    with pytest.raises(TypeError, match="not yet split, got a split Experts"):
         parallelize_module(split, mesh, ExpertParallel())
 
 

@@ -1,7 +1,8 @@
 """`Experts`: the gated MLPs of a mixture of experts, with frozen 4-bit weights."""
 
 import logging
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,10 +27,22 @@ class Operands(NamedTuple):
     bias: Tensor | None
 
 
+class ExpertShare(Protocol):
+    """Which experts a rank holds, and how the ranks' weighted sums become one."""
+
+    @property
+    def held(self) -> range: ...
+
+    def add_ranks(
+        self, own_sum: Callable[..., Tensor], x: Tensor, index: Tensor, weights: Tensor
+    ) -> Tensor: ...
+
+
 class Projection(PackedModule):
     """One projection of every expert. Global scales are per row, so any form loads in place."""
 
     bias: Tensor | None
+    _is_split = False
 
     def __init__(
         self,
@@ -64,7 +77,10 @@ class Projection(PackedModule):
 
     def operands(self) -> Operands:
         """The plain tensors that this process holds."""
-        return Operands(self.weight, self.weight_scale, self.weight_global_scale, self.bias)
+        held: list[Any] = [self.weight, self.weight_scale, self.weight_global_scale, self.bias]
+        if self._is_split:
+            held = [None if each is None else each.to_local() for each in held]
+        return Operands(*held)
 
     @torch.no_grad()
     def store(self, where: tuple[int | slice, ...], weight: Quantized) -> None:
@@ -90,6 +106,8 @@ class Experts(Module):
     `gate_up` and `down` each hold the state of an `nn.Linear` with a first dimension for the
     experts. `dtype` is that of the biases.
     """
+
+    _share: ExpertShare | None = None
 
     def __init__(
         self,
@@ -134,8 +152,11 @@ class Experts(Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Takes [tokens, hidden_size] and two of [tokens, k]. An index out of range adds zero."""
-        self._check(hidden_states, top_k_index, top_k_weights)
-        return self._weighted_sum(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+        inputs = hidden_states, top_k_index, top_k_weights
+        self._check(*inputs)
+        if self._share is None:
+            return self._weighted_sum(*inputs).to(hidden_states.dtype)
+        return self._share.add_ranks(self._weighted_sum, *inputs).to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
         names = ["num_experts", "hidden_size", "intermediate_size", "format"]
@@ -162,7 +183,7 @@ class Experts(Module):
 
     def _held(self) -> range:
         """The experts whose weights this process holds."""
-        return range(self.num_experts)
+        return range(self.num_experts) if self._share is None else self._share.held
 
     def _parts(self) -> dict[str, tuple[Projection, slice]]:
         """Where an expert's three matrices are: in which projection, and in which of its rows."""

@@ -1,5 +1,8 @@
 """Expert parallelism: every rank sees all the tokens, and holds and computes its own experts."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -7,29 +10,23 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.nn import Module
 
-from torch_fp4.nn._experts import Experts, Operands, Projection
+from torch_fp4.nn._experts import Experts
 from torch_fp4.parallel._layers import as_shard, share
-from torch_fp4.parallel._styles import check_mesh, replace_state
+from torch_fp4.parallel._styles import check_mesh, described, is_split, replace_state
 
 
-class SplitProjection(Projection):
-    def operands(self) -> Operands:
-        return Operands._make(
-            each.to_local() if isinstance(each, DTensor) else each for each in super().operands()
-        )
+@dataclass(frozen=True)
+class _RankExperts:
+    """An `ExpertShare`."""
 
-
-class SplitExperts(Experts):
     mesh: DeviceMesh
     held: range
 
-    def _held(self) -> range:
-        return self.held
-
-    def _weighted_sum(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    def add_ranks(
+        self, own_sum: Callable[..., Tensor], x: Tensor, index: Tensor, weights: Tensor
+    ) -> Tensor:
         # The experts of other ranks are out of range here, so they add zero.
-        own_index = index.long() - self.held.start
-        own_part = super()._weighted_sum(self._shared(x), own_index, self._shared(weights))
+        own_part = own_sum(self._shared(x), index.long() - self.held.start, self._shared(weights))
         return DTensor.from_local(own_part, self.mesh, [Partial()]).full_tensor()
 
     def _shared(self, tensor: Tensor) -> Tensor:
@@ -49,10 +46,10 @@ class ExpertParallel(ParallelStyle):
 
     def _apply(self, module: Module, device_mesh: DeviceMesh) -> Module:
         check_mesh(device_mesh)
-        if type(module) is not Experts:
+        if type(module) is not Experts or is_split(module):
             raise TypeError(
                 f"ExpertParallel needs packed experts that are not yet split, "
-                f"got {type(module).__name__}"
+                f"got {described(module)}"
             )
         count = module.num_experts
         held = share(count, device_mesh.size(), device_mesh.get_local_rank())
@@ -62,7 +59,6 @@ class ExpertParallel(ParallelStyle):
 
         for projection in (module.gate_up, module.down):
             replace_state(projection, own_experts, device_mesh, self.src_data_rank)
-            projection.__class__ = SplitProjection
-        module.__class__ = SplitExperts
-        vars(module).update(mesh=device_mesh, held=held)
+            projection._is_split = True
+        vars(module).update(mesh=device_mesh, _share=_RankExperts(device_mesh, held))
         return module

@@ -1,4 +1,6 @@
-"""What a packed layer becomes when it is split. Its state is DTensors; x and y are plain."""
+"""The hooks of a split layer. Its state is DTensors, while its caller's x and y are plain."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,37 +48,36 @@ class BlockWindow:
         return F.pad(columns, (before, after)) if before or after else columns
 
 
-class ColwiseLinear(Linear):
-    """Takes all of x, and gives this rank's share of the outputs."""
-
-    mesh: DeviceMesh
-
-    def forward(self, input: Tensor) -> Tensor:
-        y = super().forward(DTensor.from_local(input, self.mesh, [Replicate()]))
-        assert isinstance(y, DTensor)
-        return y.to_local()
+def _input(args: tuple[Tensor, ...], by_name: dict[str, Tensor]) -> Tensor:
+    return args[0] if args else by_name["input"]
 
 
-class RowwiseLinear(Linear):
-    """Takes this rank's share of the columns of x, and gives the whole result."""
+def replicate_input(layer: Any, args: Any, by_name: Any) -> Any:
+    return (DTensor.from_local(_input(args, by_name), layer.mesh, [Replicate()]),), {}
 
-    mesh: DeviceMesh
-    window: BlockWindow
 
-    def forward(self, input: Tensor) -> Tensor:
-        window, last = self.window, input.dim() - 1
-        if input.shape[-1] != window.own_stop - window.own_start:
-            raise ValueError(
-                f"input must have this rank's {window.own_stop - window.own_start} of "
-                f"{self.in_features} columns, got shape {list(input.shape)}"
-            )
-        if self.quantize_x and window.cuts_blocks:
-            # The scale of a block of x depends on all of it, so one rank must see all of it.
-            whole = as_shard(input, self.mesh, last, self.in_features)
-            columns = whole.full_tensor(grad_placements=[Partial()])
-            x = window.padded(columns[..., window.first_uncut : window.stop], window.first_uncut)
-        else:
-            x = window.padded(input, window.own_start)
-        y = super().forward(DTensor.from_local(x, self.mesh, [Shard(last)]))
-        assert isinstance(y, DTensor)
-        return y.full_tensor()
+def shard_input(layer: Any, args: Any, by_name: Any) -> Any:
+    """Takes this rank's share of the columns of x."""
+    input, window = _input(args, by_name), layer.window
+    last = input.dim() - 1
+    if input.shape[-1] != window.own_stop - window.own_start:
+        raise ValueError(
+            f"input must have this rank's {window.own_stop - window.own_start} of "
+            f"{layer.in_features} columns, got shape {list(input.shape)}"
+        )
+    if layer.quantize_x and window.cuts_blocks:
+        # The scale of a block of x depends on all of it, so one rank must see all of it.
+        whole = as_shard(input, layer.mesh, last, layer.in_features)
+        columns = whole.full_tensor(grad_placements=[Partial()])
+        x = window.padded(columns[..., window.first_uncut : window.stop], window.first_uncut)
+    else:
+        x = window.padded(input, window.own_start)
+    return (DTensor.from_local(x, layer.mesh, [Shard(last)]),), {}
+
+
+def own_outputs(layer: Any, args: Any, y: DTensor) -> Tensor:
+    return y.to_local()
+
+
+def all_outputs(layer: Any, args: Any, y: DTensor) -> Tensor:
+    return y.full_tensor()

@@ -15,12 +15,28 @@ from torch.nn import Module, Parameter
 
 from torch_fp4._formats import FORMATS
 from torch_fp4.nn import Linear
-from torch_fp4.parallel._layers import BlockWindow, ColwiseLinear, RowwiseLinear, as_shard, share
+from torch_fp4.parallel._layers import (
+    BlockWindow,
+    all_outputs,
+    as_shard,
+    own_outputs,
+    replicate_input,
+    shard_input,
+    share,
+)
 
 
 def check_mesh(mesh: DeviceMesh) -> None:
     if mesh.ndim != 1:
         raise ValueError(f"device_mesh must have 1 dimension, got {mesh.ndim}")
+
+
+def is_split(module: Module) -> bool:
+    return hasattr(module, "mesh")
+
+
+def described(module: Module) -> str:
+    return f"{'a split ' if is_split(module) else ''}{type(module).__name__}"
 
 
 def replace_state(
@@ -45,8 +61,8 @@ class _Style(ParallelStyle):
         """None for a tensor that every rank needs whole."""
 
     @abstractmethod
-    def _convert(self, layer: Linear, mesh: DeviceMesh) -> None:
-        """In place, as `parallelize_module` ignores what a style returns for a submodule."""
+    def _add_hooks(self, layer: Linear, mesh: DeviceMesh) -> None:
+        """They turn x into a DTensor, and the result back into a plain tensor."""
 
     def _apply(self, module: Module, device_mesh: DeviceMesh) -> Module:
         check_mesh(device_mesh)
@@ -54,14 +70,15 @@ class _Style(ParallelStyle):
             style = self._float_style(module, device_mesh)
             style.src_data_rank = self.src_data_rank
             return style._apply(module, device_mesh)
-        if type(module) is not Linear:
+        if type(module) is not Linear or is_split(module):
             raise TypeError(
                 f"{type(self).__name__} needs a linear layer that is not yet split, fused or "
-                f"wrapped by an adapter, got {type(module).__name__}"
+                f"wrapped by an adapter, got {described(module)}"
             )
         place = partial(self._place, module, device_mesh)
         replace_state(module, place, device_mesh, self.src_data_rank)
-        self._convert(module, device_mesh)
+        vars(module).update(mesh=device_mesh)
+        self._add_hooks(module, device_mesh)
         return module
 
     def _place(self, layer: Linear, mesh: DeviceMesh, name: str, tensor: Tensor) -> Tensor:
@@ -81,9 +98,9 @@ class ColwiseParallel(_Style):
         rows = share(layer.out_features, mesh.size(), mesh.get_local_rank())
         return as_shard(tensor[rows.start : rows.stop].clone(), mesh, 0, layer.out_features)
 
-    def _convert(self, layer: Linear, mesh: DeviceMesh) -> None:
-        layer.__class__ = ColwiseLinear
-        vars(layer).update(mesh=mesh)
+    def _add_hooks(self, layer: Linear, mesh: DeviceMesh) -> None:
+        layer.register_forward_pre_hook(replicate_input, with_kwargs=True)
+        layer.register_forward_hook(own_outputs, prepend=True)
 
 
 class RowwiseParallel(_Style):
@@ -110,6 +127,7 @@ class RowwiseParallel(_Style):
         width = window.width // per_byte
         return as_shard(F.pad(local, (0, width - local.shape[1])), mesh, 1, width * mesh.size())
 
-    def _convert(self, layer: Linear, mesh: DeviceMesh) -> None:
-        layer.__class__ = RowwiseLinear
-        vars(layer).update(mesh=mesh, window=BlockWindow(layer, mesh))
+    def _add_hooks(self, layer: Linear, mesh: DeviceMesh) -> None:
+        vars(layer).update(window=BlockWindow(layer, mesh))
+        layer.register_forward_pre_hook(shard_input, with_kwargs=True)
+        layer.register_forward_hook(all_outputs, prepend=True)
