@@ -1,10 +1,8 @@
 """Decides which layers of a model can be quantised, and why the others cannot."""
 
-import dis
 import fnmatch
-import functools
-import inspect
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +12,7 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FLOAT_DTYPES, Format
+from torch_fp4._models.weight_reads import first_dtypes_read, weights_read
 from torch_fp4.nn._experts import Experts
 from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._linear import Linear, float_weight, is_conv1d
@@ -61,11 +60,26 @@ def holds_float_experts(name: str, module: Module) -> bool:
 
 def why_weight_is_read(model: Module, name: str) -> str | None:
     """Why the model's own code would misread this linear layer if it were packed."""
-    parent_name, _, own_name = name.rpartition(".")
-    parent_type: type = type(model.get_submodule(parent_name))
-    if own_name in _children_read_directly(parent_type):
-        return f"{parent_type.__name__} reads its weight directly"
+    layer = model.get_submodule(name)
+    for owner, path in _owners(model, name):
+        kind: type = type(owner)
+        if any(fnmatch.fnmatchcase(path, pattern) for pattern in weights_read(kind)):
+            return f"{kind.__name__} reads its weight directly"
+        for pattern in first_dtypes_read(kind):
+            for inner, rest in ((layer, ""), *_owners(owner, path[1:])):
+                is_named = fnmatch.fnmatchcase(path.removesuffix(rest), pattern)
+                if is_named and next(inner.parameters(), None) is layer.weight:
+                    return f"{kind.__name__} reads the dtype of its weight"
+        if "trl" in sys.modules and layer is _output_embeddings(owner):
+            return "TRL's trainers read its weight directly"
     return None
+
+
+def _owners(model: Module, name: str) -> Iterator[tuple[Module, str]]:
+    """The modules above this one, the nearest first, each with the ".path" that leads down."""
+    parts = name.split(".")
+    for depth in reversed(range(len(parts))):
+        yield model.get_submodule(".".join(parts[:depth])), "." + ".".join(parts[depth:])
 
 
 def select(model: Module, format: Format, skip: Sequence[str]) -> Selection:
@@ -94,8 +108,8 @@ class _Reasons:
 
     def __init__(self, model: Module, format: Format, skip: Sequence[str]) -> None:
         self._model, self._format, self._skip = model, format, skip
-        self._heads = _output_embeddings(model)
-        self._owners = Counter(
+        self._heads = set(map(_output_embeddings, model.modules()))
+        self._holders = Counter(
             id(each) for module in model.modules() for each in module.parameters(recurse=False)
         )
 
@@ -105,6 +119,8 @@ class _Reasons:
         if any(_matches(name, pattern) for pattern in self._skip):
             yield "named in skip"
         yield from self._of_linear(module, name) if is_linear(module) else self._of_experts(module)
+        if _is_kept_in_float32(self._model, name):
+            yield "the model lists it in _keep_in_fp32_modules"
 
     def _of_linear(self, layer: Module, name: str) -> Iterator[str]:
         parent_name, _, own_name = name.rpartition(".")
@@ -135,7 +151,7 @@ class _Reasons:
     def _hooks_and_ties(self, module: Module, weights: Iterable[object]) -> Iterator[str]:
         if has_hooks(module):
             yield "it has hooks"
-        if any(self._owners[id(weight)] > 1 for weight in weights):
+        if any(self._holders[id(weight)] > 1 for weight in weights):
             yield "its weight is tied to another module's"
 
 
@@ -151,9 +167,19 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _output_embeddings(model: Module) -> list[Module]:
-    getters = (getattr(type(module), "get_output_embeddings", None) for module in model.modules())
-    return [get(module) for get, module in zip(getters, model.modules(), strict=True) if get]
+def _output_embeddings(module: Module) -> Module | None:
+    get = getattr(type(module), "get_output_embeddings", None)
+    return get(module) if get else None
+
+
+def _is_kept_in_float32(model: Module, name: str) -> bool:
+    """transformers and diffusers list the modules, or the weights, that need the precision."""
+    return any(
+        _matches(f"{path[1:]}.weight", pattern)
+        for owner, path in _owners(model, name)
+        for listing in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for pattern in getattr(owner, listing, None) or ()
+    )
 
 
 def _is_router(parent: Module, layer: Module, name: str) -> bool:
@@ -163,28 +189,3 @@ def _is_router(parent: Module, layer: Module, name: str) -> bool:
     # The gate of a gated MLP has a twin, the up projection.
     siblings = (child for child in parent.children() if child is not layer and is_linear(child))
     return all(sibling.weight.shape != layer.weight.shape for sibling in siblings)
-
-
-@functools.cache
-def _children_read_directly(module_type: type) -> frozenset[str]:
-    """Each `child` for which `forward`, or a method it calls, has `child.weight` in its code.
-
-    Such code, as in MultiheadAttention, T5 or Mamba, would take the packed bytes for values.
-    """
-    if module_type is torch.nn.TransformerEncoderLayer:
-        return frozenset()  # only its fast path does, which the caller turns off
-    children, methods = set(), ["forward"]
-    for method_name in methods:
-        method = inspect.unwrap(inspect.getattr_static(module_type, method_name, None))
-        if not inspect.isfunction(method):
-            continue
-        methods += [name for name in method.__code__.co_names if name not in methods]
-        attributes = [
-            instruction.argval if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
-            for instruction in dis.get_instructions(method)
-            if instruction.opname != "EXTENDED_ARG"
-        ]
-        for child, attribute, use in zip(attributes, attributes[1:], attributes[2:], strict=False):
-            if child and attribute == "weight" and use != "device":
-                children.add(child)
-    return frozenset(children)

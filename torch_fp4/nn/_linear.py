@@ -75,6 +75,11 @@ class Linear(PackedModule, torch.nn.Linear):
         return assemble(Quantized(codes, scale, global_scale, weight.format), bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.dtype is torch.uint8:
+            raise ValueError(
+                "input must be a float tensor, got uint8. If the model casts it to the dtype of "
+                "this packed layer's weight, leave the layer in float with skip="
+            )
         x_global_scale = None
         if self.quantize_x and self.format == NVFP4.name:
             x_global_scale = self.input_global_scale
