@@ -83,4 +83,11 @@ void Call::run(const Dequantization& problem) {
   if constexpr (kWithGpu) gpu::dequantize(problem, {device_.index, stream_, *this});
 }
 
+void Call::run([[maybe_unused]] const Attention& problem) {
+#ifdef FP4_WITH_CUDA
+  if (!device_.is_cpu()) return cuda::attend(problem, {device_.index, stream_, *this});
+#endif
+  throw std::invalid_argument("the attention kernel runs only on NVIDIA GPUs");
+}
+
 }  // namespace fp4::binding

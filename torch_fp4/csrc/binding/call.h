@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "binding/tensor.h"
+#include "core/attention.h"
 #include "core/problem.h"
 
 namespace fp4::binding {
@@ -22,6 +23,7 @@ class Call final : private Scratch {
   void run(const Product& product, int64_t streams);
   void run(const Quantization& problem);
   void run(const Dequantization& problem);
+  void run(const Attention& problem);
 
  private:
   void* allocate(size_t bytes) override;

@@ -7,6 +7,7 @@
 
 #include "core/side_streams.h"
 #include "cuda/kernels.cuh"
+#include "cuda/sm80/attention.cuh"
 
 namespace fp4::cuda {
 namespace {
@@ -133,6 +134,10 @@ void quantize(const Quantization& problem, const Context& context) {
 
 void dequantize(const Dequantization& problem, const Context& context) {
   launch_dequantize(problem, queue_of(context));
+}
+
+void attend(const Attention& problem, const Context& context) {
+  launch_attention(problem, context.scratch, queue_of(context));
 }
 
 }  // namespace fp4::cuda

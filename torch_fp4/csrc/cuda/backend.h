@@ -1,6 +1,7 @@
 // Entry points of the CUDA back end. They enqueue work and never wait for the device.
 #pragma once
 
+#include "core/attention.h"
 #include "core/problem.h"
 
 namespace fp4::cuda {
@@ -15,5 +16,6 @@ struct Context {
 void multiply(const Product& product, int64_t streams, const Context& context);
 void quantize(const Quantization& problem, const Context& context);
 void dequantize(const Dequantization& problem, const Context& context);
+void attend(const Attention& problem, const Context& context);
 
 }  // namespace fp4::cuda

@@ -1,0 +1,11 @@
+// The launcher of attention.cu, which shares nothing with the products' kernels.
+#pragma once
+
+#include "core/attention.h"
+#include "cuda/common/launch.cuh"
+
+namespace fp4::cuda {
+
+void launch_attention(const Attention& a, Scratch& scratch, const Queue& queue);
+
+}  // namespace fp4::cuda
