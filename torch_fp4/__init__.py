@@ -3,6 +3,7 @@
 from torch_fp4 import _dispatch, contest, layouts, meta, nn, ops  # noqa: F401
 from torch_fp4._checkpoints.gguf_file import load_gguf
 from torch_fp4._conversion import quantize_model
+from torch_fp4._generation import prepare_for_generation
 from torch_fp4._models.fusion import fuse_projections
 from torch_fp4._native.batch_invariance import batch_invariant
 from torch_fp4._pretrained import from_pretrained, save_pretrained
@@ -17,6 +18,7 @@ __all__ = [
     "layouts",
     "load_gguf",
     "nn",
+    "prepare_for_generation",
     "quantize",
     "quantize_model",
     "save_pretrained",
