@@ -65,7 +65,7 @@ def test_examples(page, needs, tmp_path, monkeypatch):
 
 def test_command_lines(cli, monkeypatch):
     """Only `info` is quick and needs nothing, so the others are parsed and not run."""
-    for command in (_cli.bench, _cli.check, _cli.generate, _cli.quantize):
+    for command in (_cli.bench, _cli.chat, _cli.check, _cli.generate, _cli.quantize):
         monkeypatch.setattr(command, "run", lambda arguments: 0)
     lines = [line for page in PAGES for line in COMMAND.findall(page.read_text("utf-8"))]
     assert lines

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from torch_fp4._cli import bench, check, generate, info, quantize
+from torch_fp4._cli import bench, chat, check, generate, info, quantize
 from torch_fp4._cli.arguments import UsageError
 
 _COMMANDS = {
@@ -13,6 +13,7 @@ _COMMANDS = {
     "bench": bench,
     "quantize": quantize,
     "generate": generate,
+    "chat": chat,
 }
 _EXIT_USAGE = 2
 _EXIT_INTERRUPTED = 130
