@@ -1,4 +1,4 @@
-"""Times a LoRA step on a model of Llama 3 8B's shape, with bfloat16 and with FP4 weights.
+"""Times a LoRA step on one of transformers' models, with bfloat16 and with FP4 weights.
 
     python -m benchmarks.lora_step
 
@@ -6,19 +6,22 @@ A step is the forward pass of one sequence, its loss, the backward pass and Adam
 with no checkpointing. Every projection has a bfloat16 adapter. Weights are random.
 """
 
-from collections.abc import Sequence
+import argparse
+import statistics
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import harness, model_speed
-from benchmarks.harness import Workload
+from benchmarks import harness, models
 
 _VARIANTS = ("bf16", "nvfp4", "mxfp4")
-_TOKENS = {"cuda": 4096, "cpu": 24}
+_TOKENS, _TINY_TOKENS = 4096, 24
 _RANK = 16
+# The first steps allocate the optimiser's state, and bring the card to its power limit.
+_WARM_STEPS, _TIMED_STEPS = 3, 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Result:
     peak_gb: float | None  # torch counts it only on a GPU
     first_loss: float
     last_loss: float
+
+    def __str__(self) -> str:
+        peak = f" | peak {self.peak_gb:5.2f} GB" if self.peak_gb else ""
+        loss = f"loss {self.first_loss:.3f} to {self.last_loss:.3f}"
+        return f"{self.variant:<6} step {self.step_ms:6.1f} ms{peak} | {loss}"
 
 
 class _Adapted(nn.Module):
@@ -46,51 +54,37 @@ class _Adapted(nn.Module):
         return result
 
 
-def measure(variant: str, workload: Workload) -> Result:
-    torch.manual_seed(0)
-    model = model_speed.build(variant, workload)
-    for name, layer in list(model.layers.named_modules()):
+def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
+    model = models.build(arguments.model, variant, arguments.tiny)
+    layers = model.get_decoder().layers
+    for name, layer in list(layers.named_modules()):
         if isinstance(layer, nn.Linear):
-            model.layers.set_submodule(name, _Adapted(layer))
+            layers.set_submodule(name, _Adapted(layer))
     adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(adapters, lr=1e-4, fused=True)
-    tokens = harness.random_tokens(_TOKENS[workload.device] + 1, workload)
-    losses = []
+    tokens = models.random_tokens(model, 1, _TINY_TOKENS if arguments.tiny else _TOKENS)
 
-    def step() -> Tensor:
-        loss = F.cross_entropy(model(tokens[:, :-1])[0].float(), tokens[0, 1:])
+    if tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats()  # quantising began from the bfloat16 model
+    losses, seconds = [], []
+    for _ in range(_WARM_STEPS + _TIMED_STEPS):
+        start = time.perf_counter()
+        loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.detach())
-        return loss
-
-    if workload.device == "cuda":
-        torch.cuda.reset_peak_memory_stats()  # quantising began from the bfloat16 model
-    step()  # allocates the state of the optimiser
-    seconds = harness.seconds_per_step(step, 1, lambda: None, workload)
-    peak_gb = harness.peak_gb(workload)
-    return Result(variant, 1e3 * seconds, peak_gb, float(losses[0]), float(losses[-1]))
-
-
-def _describe(result: Result, results: Sequence[Result]) -> str:
-    rival = next((each for each in results if each.variant == "bf16"), None)
-    row = f"{result.variant:<6} step {result.step_ms:6.1f} ms"
-    if rival:
-        row += f" {result.step_ms / rival.step_ms:.3f}x"
-    if result.peak_gb:
-        row += f" | peak {result.peak_gb:5.2f} GB"
-        if rival and rival.peak_gb:
-            row += f" {result.peak_gb - rival.peak_gb:+6.2f}"
-    return f"{row} | loss {result.first_loss:.3f} to {result.last_loss:.3f}"
+        losses.append(loss.item())  # waits for the device
+        seconds.append(time.perf_counter() - start)
+    peak_gb = torch.cuda.max_memory_allocated() / 1e9 if tokens.is_cuda else None
+    step_ms = 1e3 * statistics.median(seconds[_WARM_STEPS:])
+    yield Result(variant, step_ms, peak_gb, losses[0], losses[-1])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = harness.parse_arguments(argv, __doc__, _VARIANTS)
-    workload = model_speed.TINY if arguments.tiny else model_speed.LLAMA_3_8B
-    harness.report(
-        arguments, workload, "times and peaks are compared with bf16", measure, _describe
-    )
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_VARIANTS)
+    arguments = parser.parse_args(argv)
+    harness.report(arguments, arguments.variants, measure)
 
 
 if __name__ == "__main__":

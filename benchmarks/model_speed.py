@@ -1,78 +1,119 @@
-"""Times batch-1 decoding and prefill of a model of Llama 3 8B's shape, in bfloat16 and in FP4.
+"""Times `model.generate` on one of transformers' models, in FP4 and in bfloat16.
 
     python -m benchmarks.model_speed
 
-Weights are random. The decoder layer goes through torch.compile, and a whole step is one CUDA
-graph. The embeddings and the output head are bfloat16 throughout.
+A variant is a format and a way to call the model: after `prepare_for_generation`, `compiled` by
+transformers with a static cache, or `plain`. docs/generation.md has the method.
 """
 
-from collections.abc import Sequence
+import argparse
+import statistics
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
+from transformers.generation.streamers import BaseStreamer
 
 import torch_fp4
-from benchmarks import harness
-from benchmarks.harness import Workload
-from benchmarks.models.llama import Llama, Shape, fuse_in_float, random_llama
+from benchmarks import harness, models
 
-_FUSED = "-fused"
-# The fused ones come first, so that a run cut short has the best of each kind.
-_VARIANTS = [name + end for end in (_FUSED, "") for name in ("bf16", "nvfp4", "mxfp4")]
-
-LLAMA_3_8B = Workload(Shape(32, 4096, 14336, 32, 8, 128, 128256), "cuda", 256, 2, 3, 2048, 6)
-TINY = Workload(Shape(3, 64, 128, 4, 2, 16, 96), "cpu", 16, 0, 1, 24, 1)
+_VARIANTS = [
+    f"{format}-{way}"
+    for format in ("nvfp4", "mxfp4", "bf16")
+    for way in ("prepared", "compiled", "plain")
+]
+_USUAL_VARIANTS = ["nvfp4-prepared", "mxfp4-prepared", "bf16-prepared", "bf16-compiled"]
 
 
 @dataclass(frozen=True)
 class Result:
     variant: str
+    batch: int
+    prompt: int
     weights_gb: float
-    decode_tokens_per_second: float
-    prefill_ms: float
-    # Of the timed step's logits from those of an eager prefill of the same tokens.
-    decode_error: float
-    prefill_error: float
+    tokens_per_second: float  # of all sequences, from the first new token to the last
+    first_token_ms: float
+    call_seconds: float
+    first_call_seconds: float  # with what it compiles, and for the first row the preparing
+
+    def __str__(self) -> str:
+        return (
+            f"{self.variant:<15} {self.weights_gb:5.2f} GB | {self.batch:2} x {self.prompt:4}"
+            f" | {self.tokens_per_second:6.1f} tokens/s | first token {self.first_token_ms:5.1f} ms"
+            f" | call {self.call_seconds:.3f} s, at first {self.first_call_seconds:.1f} s"
+        )
 
 
-def build(variant: str, workload: Workload) -> Llama:
-    model = random_llama(workload.shape, torch.device(workload.device))
-    format, is_fused = variant.removesuffix(_FUSED), variant.endswith(_FUSED)
-    if format != "bf16":
-        torch_fp4.quantize_model(model.layers, format)
-        return torch_fp4.fuse_projections(model) if is_fused else model
-    return fuse_in_float(model) if is_fused else model
+class _Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.arrivals: list[float] = []  # of the prompt, and then of each step's tokens
+
+    def put(self, value: Tensor) -> None:
+        self.arrivals.append(time.perf_counter() - self.start)
+
+    def end(self) -> None:
+        pass
 
 
-@torch.no_grad()
-def measure(variant: str, workload: Workload) -> Result:
-    model, run_layer = build(variant, workload), harness.compiled_layer(workload)
-    decode_seconds, decode_error = harness.time_decoding(model, run_layer, workload)
-    prefill_seconds, prefill_error = harness.time_prefill(model, run_layer, workload)
-    size = harness.weights_gb(model)
-    return Result(
-        variant, size, 1 / decode_seconds, 1e3 * prefill_seconds, decode_error, prefill_error
-    )
+def time_call(model: Any, prompt: Tensor, options: dict[str, Any]) -> tuple[float, float, float]:
+    """Seconds to the first new token, for each later one, and for the whole call."""
+    clock = _Clock()
+    model.generate(prompt, attention_mask=prompt > 0, streamer=clock, **options).cpu()
+    whole, (_, first, *later) = time.perf_counter() - clock.start, clock.arrivals
+    return first, (later[-1] - first) / len(later), whole
 
 
-def _describe(result: Result, results: Sequence[Result]) -> str:
-    rival_name = "bf16" + (_FUSED if result.variant.endswith(_FUSED) else "")
-    decode_ratio = prefill_ratio = ""
-    if rival := next((each for each in results if each.variant == rival_name), None):
-        decode_ratio = f"{result.decode_tokens_per_second / rival.decode_tokens_per_second:.2f}x"
-        prefill_ratio = f"{rival.prefill_ms / result.prefill_ms:.2f}x"
-    return (
-        f"{result.variant:<12} {result.weights_gb:5.2f} GB"
-        f" | decode {result.decode_tokens_per_second:6.1f} tokens/s {decode_ratio:>5}"
-        f" | prefill {result.prefill_ms:6.2f} ms {prefill_ratio:>5}"
-        f" | off eager by {result.decode_error:.3f}, {result.prefill_error:.3f}"
-    )
+def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
+    format, way = variant.split("-")
+    model = models.build(arguments.model, format, arguments.tiny)
+    size = sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values())) / 1e9
+    options = {"max_new_tokens": arguments.new_tokens, "do_sample": arguments.sample}
+    start = time.perf_counter()
+    if way == "prepared":
+        torch_fp4.prepare_for_generation(model)
+    elif way == "compiled":
+        torch_fp4.fuse_projections(model)
+        options["cache_implementation"] = "static"
+
+    for batch, length in arguments.prompts:
+        prompt = models.random_tokens(model, batch, length)
+        if way == "compiled":
+            _forget_earlier_shapes(model)
+        time_call(model, prompt, options)
+        at_first = time.perf_counter() - start
+        calls = [time_call(model, prompt, options) for _ in range(arguments.calls)]
+        first, step, whole = map(statistics.median, zip(*calls, strict=True))
+        yield Result(variant, batch, length, size, batch / step, 1e3 * first, whole, at_first)
+        start = time.perf_counter()
+
+
+def _forget_earlier_shapes(model: Any) -> None:
+    """They would leave a cache that is longer than needed, and code for any length: both slower."""
+    vars(model).pop("_previous_max_cache_length", None)
+    torch.compiler.reset()
+
+
+def _prompts(text: str) -> tuple[int, int]:
+    batch, length = text.split("x")
+    return int(batch), int(length)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = harness.parse_arguments(argv, __doc__, _VARIANTS)
-    workload = TINY if arguments.tiny else LLAMA_3_8B
-    harness.report(arguments, workload, "speed-ups are over bf16 fused alike", measure, _describe)
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_USUAL_VARIANTS)
+    usual_prompts = [(1, 128), (16, 128), (1, 4096)]
+    parser.add_argument(
+        "--prompts", nargs="+", type=_prompts, default=usual_prompts, metavar="BATCHxLENGTH"
+    )
+    parser.add_argument("--new-tokens", type=int, default=256)
+    parser.add_argument("--calls", type=int, default=3, help="how many count, after the first")
+    parser.add_argument("--sample", action="store_true", help="from the 50 likeliest tokens")
+    arguments = parser.parse_args(argv)
+    harness.report(arguments, arguments.variants, measure)
 
 
 if __name__ == "__main__":

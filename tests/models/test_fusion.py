@@ -1,7 +1,6 @@
 """`fuse_projections`, and the model benchmark that is built on it."""
 
 import copy
-import json
 import pickle
 
 import pytest
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from tiny_models import TOKENS, assert_same_logits, llama, logits, packed_names
 from vocabulary import UNIT_CODES, assert_all, assert_equal, each_format
 
-from benchmarks import model_speed
 from torch_fp4 import fuse_projections, quantize_model
 from torch_fp4.nn import Linear
 
@@ -168,14 +166,3 @@ def test_compiles_with_one_product_for_each_group():
     for tokens in (TOKENS, TOKENS + 1):
         assert_equal(compiled(tokens).logits, model(tokens).logits)
     assert products == [f"fp4.{op}.default" for op in ("gemm", "gemm", "swiglu", "gemm")]
-
-
-def test_benchmark_runs_in_miniature(tmp_path):
-    variants, path = ["bf16-fused", "nvfp4-fused", "mxfp4"], tmp_path / "run.json"
-    # Its three layers must share one graph for decoding and one for prefill.
-    with torch._dynamo.config.patch(recompile_limit=2):
-        model_speed.main(["--tiny", "--json", str(path), "--variants", *variants])
-    results = json.loads(path.read_text())["results"]
-    assert [result["variant"] for result in results] == variants
-    assert results[1]["weights_gb"] < results[0]["weights_gb"] / 2
-    assert max(max(each["decode_error"], each["prefill_error"]) for each in results) < 0.01

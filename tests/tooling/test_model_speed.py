@@ -1,0 +1,34 @@
+"""The benchmark of whole models, in miniature."""
+
+import json
+
+import pytest
+import torch
+from tiny_models import transformers
+
+from benchmarks import model_speed, models
+
+BRIEF = ["--tiny", "--prompts", "2x5", "--new-tokens", "3", "--calls", "1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    list(zip(models.SHAPES, [8.03, 1.24, 8.19, 11.77, 20.91, 30.53], strict=True)),
+)
+def test_shapes_have_the_published_number_of_parameters(name, billions, capsys):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**models.SHAPES[name])
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    assert round(model.num_parameters() / 1e9, 2) == billions
+    model_speed.main([*BRIEF, "--model", name, "--variants", "mxfp4-prepared"])
+    assert "tokens/s" in capsys.readouterr().out
+
+
+def test_a_variant_may_fail_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_speed.torch_fp4, "prepare_for_generation", None)
+    variants, path = ["bf16-compiled", "nvfp4-plain"], tmp_path / "run.json"
+    with pytest.raises(SystemExit, match=r"failed: nvfp4-prepared$"):
+        model_speed.main([*BRIEF, "--json", str(path), "--variants", "nvfp4-prepared", *variants])
+    results = json.loads(path.read_text())["results"]
+    assert [result["variant"] for result in results] == variants
+    assert results[1]["weights_gb"] < results[0]["weights_gb"] / 2
