@@ -9,7 +9,8 @@ A source's path decides how it is compiled:
     hip/*.hip                      by ROCm's clang, into a second library for ROCm builds of torch
 
 Environment: TORCH_FP4_CUDA (0: no CUDA; 1: fail without nvcc), TORCH_CUDA_ARCH_LIST, CUDA_HOME,
-TORCH_FP4_ROCM (likewise), ROCM_PATH, HIP_CLANG_PATH, CXX, CXXFLAGS, NVCCFLAGS, HIPFLAGS, MAX_JOBS.
+TORCH_FP4_ROCM (likewise), ROCM_PATH or ROCM_HOME, HIP_CLANG_PATH, CXX, CXXFLAGS, NVCCFLAGS,
+HIPFLAGS, MAX_JOBS.
 """
 
 import argparse
@@ -21,11 +22,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import toolchains
+from toolchains import AMD_ARCHITECTURES, SM90, BuildError, Rocm, Toolkit
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "torch_fp4" / "csrc"
@@ -35,46 +38,14 @@ HIP_LIBRARY = "_libtorch_fp4_hip.so"
 COMMON_FLAGS = ["-std=c++20", "-O3", f"-I{SOURCES}"]
 # Contraction would round differently on hosts with and without FMA, and change quantised bytes.
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+# With GNU extensions glibc declares sinpi (from 2.41) and rsqrt (from 2.42), and CUDA's own
+# declarations clash with those. The price is that a .cu file cannot include <atomic> or <mutex>.
+NO_GNU_EXTENSIONS = ["-U_GNU_SOURCE", "-D_DEFAULT_SOURCE"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 ISA_FLAGS = {
     "avx2.cpp": AVX2_FLAGS,
     "avx512.cpp": [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
 }
-
-
-@dataclass(frozen=True)
-class Architecture:
-    name: str
-    major: int
-    oldest_toolkit: tuple[int, int]
-    gencode: str
-
-
-# The PTX in the first entry serves every card that has no entry of its own.
-SM80 = Architecture("sm_80", 8, (12, 0), "arch=compute_80,code=[sm_80,compute_80]")
-SM90 = Architecture("sm_90a", 9, (12, 0), "arch=compute_90a,code=sm_90a")
-SM100 = Architecture("sm_100f", 10, (12, 9), "arch=compute_100f,code=sm_100f")
-SM120 = Architecture("sm_120f", 12, (12, 9), "arch=compute_120f,code=sm_120f")
-ARCHITECTURES = (SM80, SM90, SM100, SM120)
-GENERATIONS = {"Turing": [7], "Ampere": [8], "Ada": [8], "Hopper": [9], "Blackwell": [10, 12]}
-
-
-@dataclass(frozen=True)
-class Toolkit:
-    nvcc: str
-    version: tuple[int, int]
-    architectures: list[Architecture]
-
-
-AMD_ARCHITECTURES = ("gfx942", "gfx950")
-OLDEST_ROCM = (7, 0)
-
-
-@dataclass(frozen=True)
-class Rocm:
-    home: Path
-    clang: str
-    version: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -86,114 +57,13 @@ class Library:
     objects: dict[str, tuple[Path, list[str]]]
 
 
-class BuildError(Exception):
-    """Something that the user can put right; the message says how."""
-
-
-def choose_architectures(arch_list: str, version: tuple[int, int]) -> list[Architecture]:
-    """Return what serves the cards in a TORCH_CUDA_ARCH_LIST, or all cards if it is empty."""
-    available = {arch.major: arch for arch in ARCHITECTURES if version >= arch.oldest_toolkit}
-    entries = arch_list.replace(";", " ").replace(",", " ").split()
-    if not entries or entries == ["All"]:
-        return list(available.values())
-    chosen = set()
-    for entry in entries:
-        card = entry.removesuffix("+PTX")
-        if number := re.fullmatch(r"(\d+)\.\d[af]?", card):
-            majors = [int(number[1])]
-        elif card in GENERATIONS:
-            majors = GENERATIONS[card]
-        else:
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST must look like '8.0;9.0+PTX', got {entry!r}")
-        chosen |= {available.get(major, SM80) for major in majors if major >= SM80.major}
-        if card != entry:
-            chosen.add(SM80)
-    if not chosen:
-        raise BuildError(
-            f"TORCH_CUDA_ARCH_LIST must name a card of capability 8.0 or later, got {arch_list!r}. "
-            "Set TORCH_FP4_CUDA=0 to build for the CPU alone."
-        )
-    return [arch for arch in ARCHITECTURES if arch in chosen]
-
-
-def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    preferred = shutil.which(f"{home}/bin/nvcc") if home else None
-    return preferred or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-
-
-def read_switch(name: str) -> str:
-    switch = os.environ.get(name, "")
-    if switch not in ("", "0", "1"):
-        raise BuildError(f"{name} must be 0 or 1, got {switch!r}")
-    return switch
-
-
-def find_toolkit() -> Toolkit | None:
-    switch = read_switch("TORCH_FP4_CUDA")
-    if switch == "0":
-        return None
-    nvcc = find_nvcc()
-    release = re.search(r"release (\d+)\.(\d+)", version_text(nvcc)) if nvcc else None
-    version = (int(release[1]), int(release[2])) if release else (0, 0)
-    if nvcc and version >= SM80.oldest_toolkit:
-        arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-        return Toolkit(nvcc, version, choose_architectures(arch_list, version))
-    problem = f"{nvcc} is older than CUDA 12" if nvcc else "nvcc was not found"
-    if switch == "1":
-        raise BuildError(f"{problem}. Point CUDA_HOME at a CUDA toolkit, 12.0 or later.")
-    print(f"torch_fp4: {problem}, so this build has no CUDA code", file=sys.stderr)
-    return None
-
-
-def find_rocm() -> Rocm | None:
-    switch = read_switch("TORCH_FP4_ROCM")
-    home = Path(os.environ.get("ROCM_PATH") or "/opt/rocm").absolute()
-    if switch == "0" or not (switch or home.exists()):
-        return None
-    header = home / "include" / "hip" / "hip_version.h"
-    text = header.read_text() if header.exists() else ""
-    release = re.search(r"HIP_VERSION_MAJOR (\d+).*?HIP_VERSION_MINOR (\d+)", text, re.DOTALL)
-    version = (int(release[1]), int(release[2])) if release else (0, 0)
-    clang = Path(os.environ.get("HIP_CLANG_PATH") or home / "lib" / "llvm" / "bin") / "clang++"
-    if version < OLDEST_ROCM:
-        problem = f"{home} is older than ROCm 7" if release else f"{header} was not found"
-    elif not shutil.which(clang):
-        problem = f"{clang} was not found"
-    else:
-        return Rocm(home, str(clang), version)
-    if switch == "1":
-        raise BuildError(f"{problem}. Point ROCM_PATH at ROCm, 7.0 or later.")
-    print(f"torch_fp4: {problem}, so this build has no code for AMD GPUs", file=sys.stderr)
-    return None
-
-
-def find_compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(command[0]):
-        raise BuildError(f"{command[0]} was not found. Install g++ 10 or later, or set CXX.")
-    return command
-
-
-def find_ninja() -> str:
-    # pip puts it beside the interpreter, which is not on PATH in an inactive environment.
-    ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or shutil.which("ninja")
-    if not ninja:
-        raise BuildError("ninja was not found. Run `pip install ninja`.")
-    return ninja
-
-
-def version_text(*program: str) -> str:
-    return subprocess.check_output([*program, "--version"], text=True)
-
-
 def build_info_flag(compiler: list[str], gpus: Toolkit | Rocm | None) -> str:
     """Return the definition of what `torch_fp4_build_info` reports."""
     names = [arch.name for arch in gpus.architectures] if isinstance(gpus, Toolkit) else []
     fields = {
         "architectures": AMD_ARCHITECTURES if isinstance(gpus, Rocm) else names,
         "toolkit": "{}.{}".format(*gpus.version) if gpus else None,
-        "compiler": version_text(*compiler).splitlines()[0],
+        "compiler": toolchains.version_text(*compiler).splitlines()[0],
     }
     return f"-DFP4_BUILD_INFO={json.dumps(json.dumps(fields))}"
 
@@ -223,6 +93,7 @@ def compile_commands(
     if toolkit:
         device = [*nvcc_command(compiler, toolkit), *common, "--expt-relaxed-constexpr"]
         device += [f"-Xcompiler={','.join(HOST_FLAGS)}", "-Xfatbin=-compress-all"]
+        device += NO_GNU_EXTENSIONS
         device += shlex.split(os.environ.get("NVCCFLAGS", ""))
         for source in sorted(SOURCES.glob("cuda/**/*.cu")):
             hopper_only = source.is_relative_to(SOURCES / "cuda" / "sm90")
@@ -262,6 +133,9 @@ def hip_command(rocm: Rocm) -> list[str]:
     """Return the command that compiles a .hip file, less the architectures."""
     command = [rocm.clang, "-x", "hip", f"--rocm-path={rocm.home}", *COMMON_FLAGS, *HOST_FLAGS]
     command += ["-include", "hip/hip_runtime.h", "-Wall", "-Wextra"]
+    # Where AMD's wheels keep them, and clang does not look.
+    if (device_libraries := rocm.home / "lib" / "llvm" / "amdgcn" / "bitcode").is_dir():
+        command.append(f"--rocm-device-lib-path={device_libraries}")
     return command + shlex.split(os.environ.get("HIPFLAGS", ""))
 
 
@@ -331,7 +205,7 @@ def run_ninja(folder: Path, compiler: list[str], libraries: list[Library]) -> bo
     (folder / "build.ninja").write_text(ninja_file(compiler, libraries))
     (folder / "exports.map").write_text("{ global: torch_fp4_*; local: *; };\n")
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    return subprocess.call([find_ninja(), "-j", jobs], cwd=folder) == 0
+    return subprocess.call([toolchains.find_ninja(), "-j", jobs], cwd=folder) == 0
 
 
 def install(library: Path, output: Path) -> None:
@@ -347,7 +221,10 @@ def install(library: Path, output: Path) -> None:
 def build(output: Path, folder: Path | None) -> None:
     if sys.platform != "linux":
         raise BuildError(f"only Linux is supported, got {sys.platform}")
-    compiler, toolkit, rocm = find_compiler(), find_toolkit(), find_rocm()
+    compiler = toolchains.find_compiler()
+    toolkit, rocm = toolchains.find_toolkit(), toolchains.find_rocm()
+    if toolkit:
+        toolchains.check_nvcc_accepts(compiler, toolkit)
     libraries = [main_library(compiler, toolkit)]
     if rocm:
         libraries.append(hip_library(compiler, rocm, libraries[0]))

@@ -18,6 +18,8 @@ import venv
 from pathlib import Path
 
 import build
+import toolchains
+from toolchains import BuildError
 
 FOLDER = build.ROOT / "build" / "venv"
 PYTHON = str(FOLDER / "bin" / "python")
@@ -53,7 +55,7 @@ def requirements(key: str) -> list[str]:
     text = (build.ROOT / "pyproject.toml").read_text()
     array = re.search(rf"^{key} = (\[.*?\])$", text, re.MULTILINE | re.DOTALL)
     if not array:
-        raise build.BuildError(f"pyproject.toml has no list named {key!r}")
+        raise BuildError(f"pyproject.toml has no list named {key!r}")
     return list(ast.literal_eval(array[1]))
 
 
@@ -95,14 +97,14 @@ def make_environment(borrow: bool) -> None:
 
 def provide_pip() -> None:
     if not output_of(*PIP, "--version") and not output_of(PYTHON, "-m", "ensurepip"):
-        raise build.BuildError("this Python has no pip. On Debian or Ubuntu, install python3-venv.")
+        raise BuildError("this Python has no pip. On Debian or Ubuntu, install python3-venv.")
 
 
 def pip_install(*arguments: str) -> None:
     # Most modules are never imported, and Python compiles the others when they first are.
     options = ["--quiet"] if sys.dont_write_bytecode else ["--quiet", "--no-compile"]
     if subprocess.call([*PIP, "install", *options, *arguments], stdout=sys.stderr):
-        raise build.BuildError(f"pip could not install {' '.join(arguments)}; see its output above")
+        raise BuildError(f"pip could not install {' '.join(arguments)}; see its output above")
 
 
 def install(wanted: list[str], prefer_cpu_torch: bool = False) -> None:
@@ -126,17 +128,17 @@ def install(wanted: list[str], prefer_cpu_torch: bool = False) -> None:
     record.write_text("\n".join([*done, *new]))
 
 
-def provide_nvcc() -> None:
+def provide_nvcc(reason: str) -> None:
     folder = build.ROOT / "build" / "toolkit"
     home = folder / "nvidia" / "cu13"
     if not (home / "bin" / "nvcc").exists():
         drivers = ask_gpus("driver_version")
         if drivers and release(drivers[0])[0] < OLDEST_DRIVER_FOR_TOOLKIT:
-            raise build.BuildError(
-                f"nvcc was not found, and the one that pip offers needs a newer driver than "
-                f"{drivers[0]}. Install a CUDA 12 toolkit, or set TORCH_FP4_CUDA=0 to use the CPU."
+            raise BuildError(
+                f"{reason}, and the one that pip offers needs a newer driver than {drivers[0]}. "
+                "Install CUDA 12.6 or a later 12.x, or set TORCH_FP4_CUDA=0 to use the CPU."
             )
-        say(f"nvcc was not found; installing it in {folder}")
+        say(f"{reason}; installing CUDA's compiler in {folder}")
         provide_pip()
         pip_install("--no-warn-conflicts", "--target", str(folder), TOOLKIT)
     os.environ["CUDA_HOME"] = str(home)
@@ -147,16 +149,19 @@ def choose_build(capabilities: list[str]) -> None:
     if not os.environ.get("TORCH_FP4_CUDA"):
         os.environ["TORCH_FP4_CUDA"] = "1" if capabilities else "0"
     if os.environ["TORCH_FP4_CUDA"] == "0":
-        if not build.find_rocm():  # which obeys this variable too
+        if not toolchains.find_rocm():  # which obeys this variable too
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that programs choose the CPU
     elif os.environ["TORCH_FP4_CUDA"] == "1":
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", ";".join(capabilities))
-        if not build.find_nvcc():
-            provide_nvcc()
+        nvcc = toolchains.find_nvcc()
+        if not nvcc:
+            provide_nvcc("nvcc was not found")
+        elif toolchains.release_of(nvcc) < toolchains.OLDEST_CUDA:
+            provide_nvcc(f"{nvcc} is too old")
 
 
 def set_up(extras: list[str]) -> None:
-    build.find_compiler()  # before any download
+    toolchains.find_compiler()  # before any download
     torch = usable_torch()
     capabilities = [each for each in ask_gpus("compute_cap") if release(each) >= (8, 0)]
     if capabilities and torch and torch.endswith("+cpu"):
@@ -182,7 +187,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         set_up(arguments.extra)
-    except build.BuildError as error:
+    except BuildError as error:
         sys.exit(f"torch_fp4: {error}")
     os.execv(PYTHON, [PYTHON, *arguments.python_arguments])
 

@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import build
+import toolchains
+from toolchains import BuildError
 
 HOST_FLAGS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 # Ragged products and conversions on each instruction set, then the binding's views and refusals.
@@ -33,7 +35,7 @@ CUDA_TOOLS = {"memcheck": ["--padding=512"], "racecheck": [], "initcheck": []}
 
 
 def sanitize_cpu(pytest_arguments: list[str]) -> bool:
-    compiler, folder = build.find_compiler(), build.ROOT / "build" / "sanitized"
+    compiler, folder = toolchains.find_compiler(), build.ROOT / "build" / "sanitized"
     library = folder / "sanitized.so"
     settings = {"CXX": shlex.join([*compiler, *HOST_FLAGS]), "CXXFLAGS": "-O1 -g1"}
     command = [sys.executable, build.__file__, f"--output={library}", f"--build-dir={folder}"]
@@ -115,10 +117,10 @@ def watch(command: list[str], log: Path, seconds: float | None) -> Outcome:
 
 
 def find_compute_sanitizer() -> str:
-    beside_nvcc = Path(build.find_nvcc() or "nvcc").with_name("compute-sanitizer")
+    beside_nvcc = Path(toolchains.find_nvcc() or "nvcc").with_name("compute-sanitizer")
     program = shutil.which("compute-sanitizer") or shutil.which(beside_nvcc)
     if not program:
-        raise build.BuildError("compute-sanitizer was not found. It comes with the CUDA toolkit.")
+        raise BuildError("compute-sanitizer was not found. It comes with the CUDA toolkit.")
     return program
 
 
@@ -157,7 +159,7 @@ def main() -> None:
     try:
         is_cpu = arguments.device == "cpu"
         clean = sanitize_cpu(arguments.pytest_arguments) if is_cpu else sanitize_cuda(arguments)
-    except build.BuildError as error:
+    except BuildError as error:
         sys.exit(f"torch_fp4: {error}")
     sys.exit(0 if clean else 1)
 

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 import build
+import toolchains
 
 PROGRAM = """
 #include <cstdio>
@@ -26,8 +27,8 @@ DRIVER = 'extern "C" int cuDriverGetVersion(int* version) { return *version = VE
 def test_an_old_driver_gets_advice(tmp_path, monkeypatch):
     """The real CUDA runtime meets a stand-in for a driver of the major release before its own."""
     monkeypatch.setenv("TORCH_FP4_CUDA", "")
-    toolkit = build.find_toolkit() or pytest.skip("there is no nvcc")
-    compiler, (major, minor) = build.find_compiler(), toolkit.version
+    toolkit = toolchains.find_toolkit() or pytest.skip("there is no nvcc")
+    compiler, (major, minor) = toolchains.find_compiler(), toolkit.version
     (tmp_path / "main.cpp").write_text(PROGRAM)
     (tmp_path / "old.cpp").write_text(DRIVER.replace("VERSION", str(1000 * (major - 1) + 80)))
     sources = ["-x", "c++", "main.cpp", build.SOURCES / "cuda" / "driver.cu"]

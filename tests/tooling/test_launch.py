@@ -2,8 +2,10 @@
 
 import os
 
-import launch
 import pytest
+
+import launch
+import toolchains
 
 
 def test_requirements_are_read_as_pip_reads_them():
@@ -37,15 +39,16 @@ def test_cpu_torch_is_preferred(versions, expected):
     ],
 )
 def test_the_build_suits_the_machine(monkeypatch, gpus, given, chosen):
-    monkeypatch.setattr(launch.build, "find_nvcc", lambda: "nvcc")
-    monkeypatch.setattr(launch.build, "find_rocm", lambda: None)
+    monkeypatch.setattr(toolchains, "find_nvcc", lambda: "nvcc")
+    monkeypatch.setattr(toolchains, "release_of", lambda nvcc: (12, 6))
+    monkeypatch.setattr(toolchains, "find_rocm", lambda: None)
     monkeypatch.setattr(os, "environ", dict(given))
     launch.choose_build(gpus)
     assert os.environ == given | chosen
 
 
 def test_amd_gpus_are_not_hidden(monkeypatch):
-    monkeypatch.setattr(launch.build, "find_rocm", lambda: launch.build.Rocm("", "", (7, 0)))
+    monkeypatch.setattr(toolchains, "find_rocm", lambda: toolchains.Rocm("", "", (7, 0)))
     monkeypatch.setattr(os, "environ", {})
     launch.choose_build([])
     assert os.environ == {"TORCH_FP4_CUDA": "0"}
@@ -54,5 +57,19 @@ def test_amd_gpus_are_not_hidden(monkeypatch):
 def test_nvcc_is_not_fetched_for_a_driver_that_cannot_run_it(monkeypatch, tmp_path):
     monkeypatch.setattr(launch.build, "ROOT", tmp_path)
     monkeypatch.setattr(launch, "ask_gpus", lambda field: ["550.54.15"])
-    with pytest.raises(launch.build.BuildError, match=r"newer driver than 550\.54\.15"):
-        launch.provide_nvcc()
+    with pytest.raises(toolchains.BuildError, match=r"newer driver than 550\.54\.15"):
+        launch.provide_nvcc("nvcc was not found")
+
+
+def test_an_old_nvcc_is_replaced(monkeypatch, tmp_path):
+    installed = []
+    monkeypatch.setattr(launch.build, "ROOT", tmp_path)
+    monkeypatch.setattr(toolchains, "find_nvcc", lambda: "/usr/bin/nvcc")
+    monkeypatch.setattr(toolchains, "release_of", lambda nvcc: (12, 0))
+    monkeypatch.setattr(launch, "ask_gpus", lambda field: ["580.95.05"])
+    monkeypatch.setattr(launch, "provide_pip", lambda: None)
+    monkeypatch.setattr(launch, "pip_install", lambda *words: installed.append(words[-1]))
+    monkeypatch.setattr(os, "environ", {})
+    launch.choose_build(["9.0"])
+    assert installed == [launch.TOOLKIT]
+    assert os.environ["CUDA_HOME"].startswith(str(tmp_path))

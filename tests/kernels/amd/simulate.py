@@ -13,6 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "tools"))
 
 import build
+import toolchains
 
 MODEL = Path(__file__).resolve().with_name("model")
 FOLDER = build.ROOT / "build" / "wavefront"
@@ -20,13 +21,19 @@ FOLDER = build.ROOT / "build" / "wavefront"
 
 def kernel_command(card, *flags):
     """Compiles a .hip file as C++. Of GCC's warnings, two are about what only clang knows."""
-    command = [*build.find_compiler(), *flags, *build.COMMON_FLAGS, *build.HOST_FLAGS, f"-I{MODEL}"]
+    command = [
+        *toolchains.find_compiler(),
+        *flags,
+        *build.COMMON_FLAGS,
+        *build.HOST_FLAGS,
+        f"-I{MODEL}",
+    ]
     command += ["-x", "c++", "-fno-strict-aliasing", "-march=native", f"-D__{card}__"]
     return [*command, "-Wno-attributes", "-Wno-psabi"]
 
 
 def library(card):
-    compiler = build.find_compiler()
+    compiler = toolchains.find_compiler()
     host = build.host_command(compiler, [*build.COMMON_FLAGS, "-O0"])
     objects = {
         f"{source.relative_to(build.SOURCES)}.o": (source, host)
@@ -45,14 +52,14 @@ def library(card):
 def make(wanted):
     """Returns the path of the built library."""
     with build.locked(FOLDER):
-        if not build.run_ninja(FOLDER, build.find_compiler(), [wanted]):
-            raise build.BuildError(f"{wanted.name} did not build")
+        if not build.run_ninja(FOLDER, toolchains.find_compiler(), [wanted]):
+            raise toolchains.BuildError(f"{wanted.name} did not build")
     return FOLDER / wanted.name
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("card", choices=build.AMD_ARCHITECTURES)
+    parser.add_argument("card", choices=toolchains.AMD_ARCHITECTURES)
     parser.add_argument("pytest_arguments", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     os.environ["TORCH_FP4_LIBRARY"] = str(make(library(arguments.card)))

@@ -10,17 +10,18 @@ from typing import NamedTuple
 import pytest
 
 import build
+import toolchains
 from torch_fp4 import _native
 from torch_fp4._native import planner
 
 LIBRARY = Path(_native.library._name.removesuffix(".so").removesuffix("_hip") + "_hip.so")
-ROCM = build.find_rocm()
+ROCM = toolchains.find_rocm()
 if not (ROCM and LIBRARY.exists()):
     pytest.skip("torch_fp4 was built without ROCm", allow_module_level=True)
 
 SCALED_MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4"
 READS_CODES, WRITES_CODES = r"v_cvt_scalef32_pk_\w+_fp4", r"v_cvt_scalef32_pk_fp4_\w+"
-each_card = pytest.mark.parametrize("card", build.AMD_ARCHITECTURES)
+each_card = pytest.mark.parametrize("card", toolchains.AMD_ARCHITECTURES)
 
 
 class Instruction(NamedTuple):
@@ -88,7 +89,7 @@ def masked_scaled_mfmas(code):
 def code_objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("code_objects")
     llvm("llvm-objdump", "--offloading", shutil.copy(LIBRARY, folder))
-    return {card: sorted(folder.glob(f"*amdhsa*{card}*")) for card in build.AMD_ARCHITECTURES}
+    return {card: sorted(folder.glob(f"*amdhsa*{card}*")) for card in toolchains.AMD_ARCHITECTURES}
 
 
 @pytest.fixture
@@ -128,7 +129,7 @@ def test_native_instructions(kernels, card, pattern, instruction):
 def test_every_planned_kernel_was_built(kernels):
     planned = [name.split()[0] for name in planner.kernels(planner.CARDS["mi355x"])]
     assert len(kernels("gfx950", "gemm_kernel<.*ScaledUnit")) == planned.count("scaled")
-    for card in build.AMD_ARCHITECTURES:
+    for card in toolchains.AMD_ARCHITECTURES:
         assert len(kernels(card, "gemm_kernel<.*Bf16Unit")) == 2 * planned.count("bf16")
 
 
