@@ -85,7 +85,7 @@ def test_greedy_tokens_are_the_usual_ones(family, device, compare):
     assert len(expected.sequences[:, 8:].unique()) > 4
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma4_text", "gpt_oss"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_is_as_close_to_float32_as_usual(family, dtype, device, reasons):
     routing = {"num_experts_per_tok": 4} if family == "gpt_oss" else {}  # rounding would change it
@@ -139,6 +139,15 @@ def test_a_model_that_also_takes_images(compare):
     model = randomized(transformers.Gemma3ForConditionalGeneration(config))
     image = {"pixel_values": torch.randn(1, 3, 8, 8), "token_type_ids": (TOKENS == 14).long()}
     compare(model, inputs={"input_ids": TOKENS, **image})
+
+
+def test_the_text_of_other_models_that_take_images(compare):
+    pixtral = {"model_type": "pixtral", "num_hidden_layers": 0, "hidden_size": 32, "head_dim": 2}
+    for config in (
+        transformers.Gemma4Config(text_config=config_of("gemma4_text")),
+        transformers.Mistral3Config(text_config=config_of("mistral"), vision_config=pixtral),
+    ):
+        compare(randomized(transformers.AutoModelForImageTextToText.from_config(config)))
 
 
 @pytest.mark.parametrize(
@@ -310,6 +319,7 @@ def prompt_tuned(model):
     [
         (gpt2, {}, "GPT2LMHeadModel is not one of the architectures"),
         (lambda: float_model("qwen3_moe"), {}, "experts are not quantised"),
+        (lambda: float_model("gemma4_text", hidden_size_per_layer_input=8), {}, "config sets"),
         (lambda: steered(packed_model()), {}, "model.layers.0 has a hook"),
         (lambda: prompt_tuned(packed_model()), {}, "adds tokens to the model's prompt"),
         (lambda: with_adapter(float_model(), use_dora=True), {}, "has a variant of LoRA"),

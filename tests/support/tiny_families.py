@@ -27,6 +27,9 @@ FAMILIES = {
     "gemma": {},
     "gemma2": _MIXED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0},
     "gemma3_text": _MIXED,
+    "gemma4_text": _MIXED
+    | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0}
+    | {"attention_k_eq_v": True, "global_head_dim": 96, "num_global_key_value_heads": 1},
     "gpt_oss": _WINDOW
     | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": _YARN},
 }
@@ -42,9 +45,9 @@ def config_of(family, **settings):
 @torch.no_grad()
 def randomized(model):
     """Norms, biases and sinks start as constants, which would hide a mistake in their use."""
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.add_(torch.randn_like(parameter), alpha=0.3)
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:
+            tensor.add_(torch.randn_like(tensor), alpha=0.3)
     return model.eval()
 
 

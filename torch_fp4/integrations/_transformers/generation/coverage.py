@@ -19,10 +19,12 @@ DEVICE_TYPES = {"cuda"}
 # Those whose decoder layers `step.py` computes.
 _MODEL_TYPES = {
     *("llama", "mistral", "ministral", "ministral3", "mixtral", "gpt_oss"),
-    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("gemma", "gemma2", "gemma3_text", "gemma4_text"),
 }
 # These add images to the prompt of such a model, and nothing to a decoding step.
-_MULTIMODAL_TYPES = {"gemma3", "mistral3"}
+_MULTIMODAL_TYPES = {"gemma3", "gemma4", "mistral3"}
+_UNCOVERED_SETTINGS = ("hidden_size_per_layer_input", "num_kv_shared_layers", "enable_moe_block")
 
 # Beside the family's own, the modules that are known not to wait for the device.
 _KNOWN_MODULES = (
@@ -75,7 +77,10 @@ def _why_not_architecture(model: Any) -> str | None:
         or not type(model).__module__.startswith("transformers.models.")
     ):
         return f"{type(model).__name__} is not one of the architectures that it covers"
-    if getattr(config, "use_bidirectional_attention", False):
+    for name in _UNCOVERED_SETTINGS:
+        if getattr(config, name, None):
+            return f"the model's config sets {name}"
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         return "the model's attention is bidirectional"
     if not config._attn_implementation.startswith(_KNOWN_ATTENTION):
         return f"the model's attention is {config._attn_implementation!r}"

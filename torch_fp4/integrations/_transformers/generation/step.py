@@ -18,14 +18,16 @@ from torch_fp4.nn import Linear
 
 Rotations = dict[str | None, Tensor]  # by the type of layer, or under None if all rotate alike
 
+_SHIFTED_NORMS = {"GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm"}  # store their weight less one
+
 
 def rotations(decoder: Any, positions: Tensor, like: Tensor) -> Rotations:
     """From positions [steps, batch] to the `rotation` of `attend` for each step."""
     embedding, config = decoder.rotary_emb, decoder.config
-    half = decoder.layers[0].self_attn.head_dim // 2
     tables = {}
     for kind in embedding.rope_type if isinstance(embedding.rope_type, dict) else [None]:
         cos, sin = embedding(like, positions, kind) if kind else embedding(like, positions)
+        half = cos.shape[-1] // (1 if config.model_type == "gpt_oss" else 2)  # the others repeat it
         for_k = for_q = torch.cat([cos[..., :half], sin[..., :half]], dim=-1).float()
         if config.model_type == "ministral3":  # its queries grow with the position
             rope = config.rope_parameters
@@ -42,7 +44,7 @@ def hidden_states(decoder: Any, x: Tensor, caches: list[LayerCache], turns: Rota
     for index, (layer, cache) in enumerate(zip(decoder.layers, caches, strict=False)):
         rotation = turns[None if None in turns else config.layer_types[index]]
         attention = layer.self_attn
-        q, k, v = _project(x, layer.input_layernorm, attention, "qkv", ("q", "k", "v"))
+        q, k, v = _queries_keys_values(x, layer.input_layernorm, attention)
         mixed = attend(q, k, v, rotation, cache, _settings(attention, windows[index]))
         x = _finish_layer(layer, mixed, x)
     return _normalize(x, decoder.norm)
@@ -50,8 +52,23 @@ def hidden_states(decoder: Any, x: Tensor, caches: list[LayerCache], turns: Rota
 
 def logits(model: Any, hidden: Tensor) -> Tensor:
     result: Tensor = model.lm_head(hidden)
-    cap = getattr(model.config, "final_logit_softcapping", None)
+    # Of the models that take images, only Gemma 4 applies the cap of its text config.
+    config = model.config.text_config if model.config.model_type == "gemma4" else model.config
+    cap = getattr(config, "final_logit_softcapping", None)
     return result if cap is None else torch.tanh(result / cap) * cap
+
+
+def _queries_keys_values(x: Tensor, norm: Any, attention: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Gemma 4 normalises its values, and some of its layers take them from the keys."""
+    parts = ("q", "k") if attention.v_proj is None else ("q", "k", "v")
+    q, k, *own_values = _project(x, norm, attention, "qkv", parts)
+    v = own_values[0] if own_values else k
+    if hasattr(attention, "v_norm"):
+        heads = v.unflatten(1, (-1, attention.head_dim))
+        v = torch.rms_norm(
+            heads, [attention.head_dim], None, attention.config.rms_norm_eps
+        ).flatten(1)
+    return q, k, v
 
 
 def _settings(attention: Any, window: int) -> Settings:
@@ -69,10 +86,11 @@ def _settings(attention: Any, window: int) -> Settings:
 def _finish_layer(layer: Any, mixed: Tensor, x: Tensor) -> Tensor:
     """All that follows attention."""
     out, mlp, norm = layer.self_attn.o_proj, layer.mlp, layer.post_attention_layernorm
-    if hasattr(layer, "pre_feedforward_layernorm"):  # Gemma 2 and 3 normalise each update too
+    if hasattr(layer, "pre_feedforward_layernorm"):  # from Gemma 2 on, updates have norms too
         x = x + _normalize(out(mixed), norm)
         update = mlp.down_proj(_gated(x, layer.pre_feedforward_layernorm, mlp))
-        return x + _normalize(update, layer.post_feedforward_layernorm)
+        x = x + _normalize(update, layer.post_feedforward_layernorm)
+        return x * layer.layer_scalar if hasattr(layer, "layer_scalar") else x
     x = _add_product(x, out, mixed)
     if not hasattr(mlp, "experts"):
         return _add_product(x, mlp.down_proj, _gated(x, norm, mlp))
@@ -120,19 +138,16 @@ def _norm_product(op: Any, x: Tensor, norm: Any, layer: Linear) -> Tensor:
 
 
 def _add_product(residual: Tensor, layer: Any, x: Tensor) -> Tensor:
-    result: Tensor
-    if _is_weight_only(layer):
-        operands = layer.weight, layer.weight_scale, residual, layer.weight_global_scale, layer.bias
-        result = torch.ops.fp4.gemm_add.default(x, *operands, format=layer.format)
-    else:
-        result = residual + layer(x)
+    if not _is_weight_only(layer):
+        return torch.add(residual, layer(x))
+    operands = layer.weight, layer.weight_scale, residual, layer.weight_global_scale, layer.bias
+    result: Tensor = torch.ops.fp4.gemm_add.default(x, *operands, format=layer.format)
     return result
 
 
 def _norm_options(norm: Any) -> dict[str, Any]:
-    if hasattr(norm, "variance_epsilon"):
-        return {"eps": norm.variance_epsilon, "norm_shift": 0.0}
-    return {"eps": norm.eps, "norm_shift": 1.0}  # Gemma's
+    eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+    return {"eps": eps, "norm_shift": float(type(norm).__name__ in _SHIFTED_NORMS)}
 
 
 def _normalize(x: Tensor, norm: Any) -> Tensor:
