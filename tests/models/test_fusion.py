@@ -12,6 +12,8 @@ from vocabulary import UNIT_CODES, assert_all, assert_equal, each_format
 from torch_fp4 import fuse_projections, quantize_model
 from torch_fp4.nn import Linear
 
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+
 
 def attention(**options):
     names = ("q_proj", "k_proj", "v_proj")
@@ -45,6 +47,67 @@ def test_any_inputs_in_any_order(quantize_x):
     fused, (x, y) = fuse_projections(copy.deepcopy(apart)), torch.randn(2, 3, 32)
     for name, input in zip("vqkvkqqk", (x, x, y, x, x, x, y, x), strict=True):
         torch.testing.assert_close(fused[f"{name}_proj"](input), apart[f"{name}_proj"](input))
+
+
+def with_a_break(_):
+    def run(layers, x):
+        q = layers.q_proj(x)
+        torch._dynamo.graph_break()
+        x.mul_(2)
+        torch._dynamo.graph_break()
+        return q, layers.k_proj(x), layers.v_proj(x)
+
+    return torch.compile(run, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda project: project,
+        lambda project: torch.compile(project, backend="eager", fullgraph=True),
+        lambda project: torch.compile(project, backend="aot_eager", fullgraph=True),
+        with_a_break,
+    ],
+    ids=["eager", "traced", "compiled", "graph_break"],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_x_changes_between_the_projections(mode, prepare, device):
+    def project(layers, x):
+        q = layers.q_proj(x)
+        x[:].mul_(2)
+        return q, layers.k_proj(x), layers.v_proj(x)
+
+    torch.compiler.reset()
+    apart = attention().to(device)
+    fused, run = fuse_projections(copy.deepcopy(apart)), prepare(project)
+    with mode():
+        for _ in range(2):
+            x = torch.randn(3, 32, device=device)
+            torch.testing.assert_close(run(fused, x.clone()), project(apart, x), **CLOSE)
+
+
+def test_other_things_change_between_the_projections():
+    apart, x = attention(), torch.randn(3, 32, requires_grad=True)
+    fused = fuse_projections(attention())
+    fused.q_proj(x)
+    fused.load_state_dict(fuse_projections(copy.deepcopy(apart)).state_dict())
+    torch.testing.assert_close(fused.k_proj(x), apart.k_proj(x))
+    with torch.no_grad():
+        fused.q_proj(x)
+    assert fused.k_proj(x).requires_grad
+    with torch.autocast("cpu"):
+        fused.q_proj(x)
+    assert fused.k_proj(x).dtype == torch.float32
+    torch.testing.assert_close(copy.deepcopy(fused).v_proj(x), apart.v_proj(x))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_offloaded_fused_model(mode):
+    accelerate = pytest.importorskip("accelerate")
+    model = quantize_model(llama(), "nvfp4")
+    fused = accelerate.cpu_offload(fuse_projections(copy.deepcopy(model)), "cpu")
+    with mode():
+        torch.testing.assert_close(fused(TOKENS).logits, logits(model), **CLOSE)
 
 
 def test_siblings_that_differ_stay_apart():
@@ -153,8 +216,8 @@ def test_a_change_after_fusing_counts(change):
     assert_same_results(apart, fused, uses_swiglu=False)
 
 
-@torch.no_grad()
-def test_compiles_with_one_product_for_each_group():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_compiles_with_one_product_for_each_group(mode):
     torch.compiler.reset()
     model, products = fuse_projections(quantize_model(llama(num_hidden_layers=1), "nvfp4")), []
 
@@ -164,5 +227,7 @@ def test_compiles_with_one_product_for_each_group():
 
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     for tokens in (TOKENS, TOKENS + 1):
-        assert_equal(compiled(tokens).logits, model(tokens).logits)
+        expected = model(tokens).logits
+        with mode():
+            assert_equal(compiled(tokens).logits, expected)
     assert products == [f"fp4.{op}.default" for op in ("gemm", "gemm", "swiglu", "gemm")]

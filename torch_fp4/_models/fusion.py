@@ -1,17 +1,19 @@
 """`fuse_projections`: one product for q/k/v and one for gate/up, with no change to a model's code.
 
 The model still calls each projection. The first computes the whole product, and the others
-collect their columns if they are called with the very same tensor.
+collect their columns if they are called with the same tensor, unchanged. Otherwise each
+multiplies by its own rows.
 """
 
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_fp4._models.gated_mlp import gate_in_product, is_silu_mlp
+from torch_fp4._models.input_stamp import stamp_of
 from torch_fp4._models.selection import has_hooks
 from torch_fp4._quantized import Quantized
 from torch_fp4.nn._linear import Linear, assemble
@@ -29,7 +31,14 @@ class _SharedProduct:
     def __init__(self, layer: Linear, parts: int) -> None:
         self.layer = layer
         self.parts = parts
-        self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
+        # For each part that has yet to collect its columns: x, its stamp, and the whole product.
+        self.waiting: dict[int, tuple[Tensor, object, Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"waiting": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, waiting={})
 
 
 class FusedPart(Module):
@@ -63,15 +72,38 @@ class FusedPart(Module):
         return assemble(rows, bias, fused.input_global_scale, fused.quantize_x)
 
     def forward(self, input: Tensor) -> Tensor:
-        product = self._product
-        if self._index == 0:
+        product, stamp = self._product, stamp_of(input)
+        if self._index == 0 and stamp is not None:
             whole: Tensor = product.layer(input)
-            product.waiting = dict.fromkeys(range(1, product.parts), (input, whole))
-        else:
-            waiting = product.waiting.pop(self._index, None)
-            # Cross-attention, for one, gives k and v another input than q.
-            whole = waiting[1] if waiting and waiting[0] is input else product.layer(input)
+            product.waiting = dict.fromkeys(range(1, product.parts), (input, stamp, whole))
+            return self._columns(whole)
+        waiting = product.waiting.pop(self._index, None)
+        # Cross-attention, for one, gives k and v another input than q.
+        if waiting and waiting[0] is input and waiting[1] == stamp:
+            return self._columns(waiting[2])
+        return self._alone(input)
+
+    def _columns(self, whole: Tensor) -> Tensor:
         return whole.narrow(-1, self._start, self.out_features)
+
+    def _alone(self, input: Tensor) -> Tensor:
+        layer = self.fused
+        if has_hooks(layer):  # which may be what brings its weight in
+            return self._columns(layer(input))
+
+        def rows(tensor: Any) -> Any:
+            if tensor is None or not tensor.dim():
+                return tensor
+            return tensor.narrow(0, self._start, self.out_features)
+
+        with torch._C.DisableTorchFunctionSubclass():
+            held = layer.weight, layer.weight_scale, layer.weight_global_scale, layer.bias
+            own = [rows(each) for each in held]
+        return layer._product(input, *own)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._product.waiting = {}
+        super()._load_from_state_dict(*arguments)
 
     def extra_repr(self) -> str:
         return f"columns {self._start} to {self._start + self.out_features} of the fused product"

@@ -75,6 +75,18 @@ class Linear(PackedModule, torch.nn.Linear):
         return assemble(Quantized(codes, scale, global_scale, weight.format), bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._product(
+            input, self.weight, self.weight_scale, self.weight_global_scale, self.bias
+        )
+
+    def _product(
+        self,
+        input: Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        global_scale: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
         if input.dtype is torch.uint8:
             raise ValueError(
                 "input must be a float tensor, got uint8. If the model casts it to the dtype of "
@@ -89,12 +101,12 @@ class Linear(PackedModule, torch.nn.Linear):
         return call_op(
             torch.ops.fp4.gemm.default,
             input,
-            self.weight,
-            self.weight_scale,
+            codes,
+            scale,
             None,
-            self.weight_global_scale,
+            global_scale,
             x_global_scale,
-            self.bias,
+            bias,
             format=self.format,
             quantize_x=self.quantize_x,
         )
