@@ -174,6 +174,16 @@ def test_a_silu_mlp_is_gated_within_the_product(device):
     assert_equal(fused(hidden=x), fused(x))
 
 
+def test_silu_as_a_function():
+    def forward(self, x):
+        """A docstring is no constant."""
+        gate = F.silu(self.gate_proj(x))
+        return self.down_proj(gate * self.up_proj(x))
+
+    mlp = type("Functional", (MLP,), {"forward": forward})()
+    assert_same_results(*apart_and_fused(mlp), uses_swiglu=True)
+
+
 def test_a_fused_mlp_takes_fp8():
     apart, fused = apart_and_fused(MLP())
     x = torch.randn(3, 32).to(torch.float8_e4m3fn)
@@ -188,8 +198,11 @@ def test_a_fused_mlp_takes_fp8():
         lambda m, x: m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)) * 2,
         lambda m, x: m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)) if m.training else x,
         lambda m, x, more=None: more or m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)),
+        lambda m, x: m.down_proj(m.act(m.gate_proj(x)) * m.up_proj(x)) if len(x) > 2 else x,
+        lambda m, x: m.down_proj(m.act(m.gate_proj(x)).clamp(max=1e9) * m.up_proj(x)),
+        lambda m, x: m.down_proj(m.act(m.gate_proj(x)) + m.up_proj(x)),
     ],
-    ids=["swapped", "gelu", "scaled", "setting", "argument"],
+    ids=["swapped", "gelu", "scaled", "setting", "argument", "shape", "clamped", "added"],
 )
 def test_any_other_mlp_keeps_its_forward(forward):
     assert_same_results(

@@ -2,9 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
@@ -15,32 +12,11 @@ from torch.nn import Module
 
 from torch_fp4._formats import FLOAT_DTYPES
 from torch_fp4._models.selection import has_hooks
+from torch_fp4.nn._bytes import call_op
 
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_STAND_INS = {"gate_proj": torch.exp, "up_proj": torch.cos, "down_proj": torch.atan}
+_FUNCTIONAL_SILU = ("torch", "nn", "functional", "F", "silu")
 _SILU_CLASSES = {"torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation"}
-
-
-@dataclass(frozen=True)
-class _Formula:
-    """Stands in for a tensor. It can be multiplied and given to SiLU, and all else raises."""
-
-    text: str
-
-    def __mul__(self, other: "_Formula") -> "_Formula":
-        return _Formula(" * ".join(sorted([self.text, other.text])))
-
-    def __bool__(self) -> bool:
-        raise TypeError("a branch on the input")
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any, options: Any = None
-    ) -> Any:
-        return _call("silu", *args) if function is F.silu else NotImplemented
-
-
-def _call(name: str, argument: _Formula) -> _Formula:
-    return _Formula(f"{name}({argument.text})")
 
 
 def _is_silu(module: Module) -> bool:
@@ -48,18 +24,22 @@ def _is_silu(module: Module) -> bool:
 
 
 def is_silu_mlp(mlp: Module) -> bool:
-    """Runs the MLP's forward on stand-ins. One that reads a setting or another child fails."""
-    if len(inspect.signature(type(mlp).forward).parameters) != 2:
+    """Whether its forward names only its projections and SiLU, and joins them in the usual way."""
+    forward = type(mlp).forward
+    code = getattr(forward, "__code__", None)
+    silus = {name: F.silu for name, child in mlp.named_children() if _is_silu(child)}
+    if code is None or len(inspect.signature(forward).parameters) != 2 or code.co_freevars:
         return False
-    children = {name: partial(_call, name) for name in _PROJECTIONS}
-    for name, child in mlp.named_children():
-        if _is_silu(child):
-            children[name] = partial(_call, "silu")
+    # With no setting, shape or constant to go by, one trial shows what it computes for every x.
+    has_constants = not set(code.co_consts) <= {None, forward.__doc__}
+    if has_constants or not set(code.co_names) <= {*_STAND_INS, *silus, *_FUNCTIONAL_SILU}:
+        return False
+    x = torch.linspace(-3, 3, 8, device="cpu")
     try:
-        result = type(mlp).forward(SimpleNamespace(**children), _Formula("x"))
-    except Exception:  # whatever the code makes of the stand-ins
+        result = forward(SimpleNamespace(**_STAND_INS, **silus), x)
+    except (RuntimeError, TypeError, AttributeError):  # it does something else
         return False
-    return bool(result == _Formula("down_proj(silu(gate_proj(x)) * up_proj(x))"))
+    return isinstance(result, Tensor) and torch.equal(result, (F.silu(x.exp()) * x.cos()).atan())
 
 
 class _GatedInProduct(Module):
@@ -78,7 +58,8 @@ class _GatedInProduct(Module):
         (x,) = *args, *by_name.values()
         if not is_intact or fused.quantize_x or x.dtype not in FLOAT_DTYPES:
             return super().forward(*args, **by_name)
-        gated = torch.ops.fp4.swiglu.default(
+        gated = call_op(
+            torch.ops.fp4.swiglu.default,
             x,
             fused.weight,
             fused.weight_scale,
