@@ -88,7 +88,8 @@ class FusedPart(Module):
 
     def _alone(self, input: Tensor) -> Tensor:
         layer = self.fused
-        if has_hooks(layer):  # which may be what brings its weight in
+        # A hook may be what brings the weight in, and torch.fx's proxies have no shapes.
+        if has_hooks(layer) or not isinstance(input, Tensor):
             return self._columns(layer(input))
 
         def rows(tensor: Any) -> Any:

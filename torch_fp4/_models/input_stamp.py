@@ -12,10 +12,13 @@ def stamp_of(x: Tensor) -> tuple[object, ...] | None:
     """Equal for two calls only if a product with x would be. None where torch counts no writes."""
     version: object
     if torch.compiler.is_dynamo_compiling():
+        # A stored program would keep the op. In torch 2.11, is_exporting() holds for any compile.
+        if torch.compiler._is_exporting_flag:
+            return None
         _, is_counted, *version = torch.ops._fusion.version_as_shape.default(x).shape
         if not is_counted:
             return None
-    elif not isinstance(x, Tensor) or x.is_inference():  # the first is for torch.fx's proxies
+    elif not isinstance(x, Tensor) or x.is_inference():
         return None
     else:
         version = x._version
