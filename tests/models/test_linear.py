@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from vocabulary import SCALE_DTYPE, UNIT_CODES, assert_all, assert_equal, each_format
 
 import torch_fp4
@@ -118,6 +119,22 @@ def test_w4a4_uses_a_stored_input_scale(device):
     rounded = torch.ops.fp4.dequantize(*torch.ops.fp4.quantize(x, "nvfp4", scale), scale)
     assert rounded.abs().max() < 0.3
     assert_is_product(layer(x), rounded, layer)
+
+
+@torch.no_grad()
+def test_no_grad_leaves_the_other_transforms_alone():
+    layer, x = random_layer("nvfp4"), torch.randn(3, 64)
+    assert_is_product(torch.vmap(layer)(x), x, layer)
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        layer(forward_ad.make_dual(x, x))
+
+
+def test_a_parametrised_bias():
+    layer, x = random_layer("nvfp4"), torch.randn(3, 64)
+    torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.Softplus())
+    assert_is_product(layer(x), x, layer)
 
 
 def test_state():

@@ -164,8 +164,9 @@ def exported_and_loaded(layer, x):
         lambda layer, x: torch.export.export(layer, (x,), strict=True).module(),
         lambda layer, x: torch.fx.symbolic_trace(layer),
         lambda layer, x: make_fx(layer)(x),
+        torch.enable_grad()(torch.jit.trace),
     ],
-    ids=["freezing", "export", "strict_export", "fx", "make_fx"],
+    ids=["freezing", "export", "strict_export", "fx", "make_fx", "jit"],
 )
 @torch.no_grad()
 def test_tracers(trace, device):

@@ -98,8 +98,7 @@ class FusedPart(Module):
             return tensor.narrow(0, self._start, self.out_features)
 
         with torch._C.DisableTorchFunctionSubclass():
-            held = layer.weight, layer.weight_scale, layer.weight_global_scale, layer.bias
-            own = [rows(each) for each in held]
+            own = [rows(each) for each in layer._tensors()]
         return layer._product(input, *own)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:

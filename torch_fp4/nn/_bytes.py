@@ -5,7 +5,7 @@ What they refuse is float arithmetic, by which merging, averaging and initialisi
 """
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -176,14 +176,3 @@ def _marked(name: str, result: Tensor, operands: list[Any]) -> Tensor:
         if name in _KEEP_BYTES and isinstance(operands[0], Bytes):
             return result.as_subclass(type(operands[0]))
     return result
-
-
-def call_op(op: OpOverload, x: Tensor, *operands: Tensor | None, **options: Any) -> Tensor:
-    """Spares a layer's own call the microseconds that `__torch_function__` takes."""
-    result: Any
-    if torch.compiler.is_dynamo_compiling() or type(x) is not Tensor or _dispatch_modes():
-        result = op(x, *operands, **options)
-    else:
-        with DisableTorchFunctionSubclass():
-            result = op(x, *operands, **options)
-    return cast(Tensor, result)

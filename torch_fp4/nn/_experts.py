@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._quantized import Quantized, quantize
-from torch_fp4.nn._bytes import call_op
+from torch_fp4.nn._call import call_op
 from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite
 from torch_fp4.nn._routing import route
@@ -63,24 +63,16 @@ class Projection(PackedModule):
         """
         codes, scale, global_scale, bias = self.operands()
         product = torch.ops.fp4.grouped_swiglu if gate else torch.ops.fp4.grouped_gemm
-        return call_op(
-            product.default,
-            x,
-            codes,
-            scale,
-            offsets,
-            global_scale,
-            bias,
-            format=self.format,
-            **gate,
-        )
+        operands = x, codes, scale, offsets, global_scale, bias
+        return call_op(product.default, operands, {"format": self.format, **gate})
 
     def operands(self) -> Operands:
         """The plain tensors that this process holds."""
-        held: list[Any] = [self.weight, self.weight_scale, self.weight_global_scale, self.bias]
         if self._is_split:
-            held = [None if each is None else each.to_local() for each in held]
-        return Operands(*held)
+            return Operands._make(
+                None if each is None else each.to_local() for each in self._tensors()
+            )
+        return Operands(*self._tensors())
 
     @torch.no_grad()
     def store(self, where: tuple[int | slice, ...], weight: Quantized) -> None:

@@ -7,8 +7,10 @@ from torch.nn import Parameter
 from torch_fp4 import _checks
 from torch_fp4._formats import NVFP4, ROW
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
-from torch_fp4.nn._bytes import call_op
+from torch_fp4.nn._call import call_op
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
+
+_GEMM = torch.ops.fp4.gemm.default
 
 
 # PEFT and much other code recognise a linear layer by its base class.
@@ -75,9 +77,7 @@ class Linear(PackedModule, torch.nn.Linear):
         return assemble(Quantized(codes, scale, global_scale, weight.format), bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._product(
-            input, self.weight, self.weight_scale, self.weight_global_scale, self.bias
-        )
+        return self._product(input, *self._tensors())
 
     def _product(
         self,
@@ -98,18 +98,8 @@ class Linear(PackedModule, torch.nn.Linear):
             if x_global_scale is None:
                 # With one for the whole of x, a row's result would depend on its batch.
                 x_global_scale = nvfp4_global_scale(input, dim=-1)
-        return call_op(
-            torch.ops.fp4.gemm.default,
-            input,
-            codes,
-            scale,
-            None,
-            global_scale,
-            x_global_scale,
-            bias,
-            format=self.format,
-            quantize_x=self.quantize_x,
-        )
+        operands = input, codes, scale, None, global_scale, x_global_scale, bias
+        return call_op(_GEMM, operands, {"format": self.format, "quantize_x": self.quantize_x})
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}, quantize_x={self.quantize_x}"

@@ -52,6 +52,15 @@ class PackedModule(Module):
         super().__setstate__(state)
         self._guard_bytes()
 
+    def _tensors(self) -> tuple[Any, Any, Any, Any]:
+        """The codes, scales, global scale and bias. `Module.__getattr__` takes 0.5 us for each."""
+        held = self._parameters
+        try:
+            global_scale = self._buffers["weight_global_scale"]
+            return held["weight"], held["weight_scale"], global_scale, held["bias"]
+        except KeyError:  # DataParallel's replicas and parametrisations keep them elsewhere
+            return self.weight, self.weight_scale, self.weight_global_scale, self.bias
+
     def _guard_bytes(self) -> None:
         for name, kind in _BYTE_TYPES.items():
             held = self._parameters.get(name)
