@@ -29,8 +29,11 @@ def values_of(layer):
 
 
 def assert_is_product(actual, x, layer):
+    """Each row within a share of its own size, so that a small row counts as much as a large one."""
     expected = F.linear(x.double(), values_of(layer).double(), layer.bias.double())
-    torch.testing.assert_close(actual.double(), expected, rtol=1e-3, atol=2e-3)
+    size = expected.square().mean(-1, keepdim=True).sqrt()
+    assert actual.shape == expected.shape
+    assert ((actual.double() - expected).abs() <= 1e-3 * size).all()
 
 
 @each_format
@@ -104,12 +107,13 @@ def test_from_quantized_refusals(change, message):
 @each_format
 def test_w4a4_rounds_each_row_by_itself(format, device):
     layer, x = random_layer(format, device, quantize_x=True), torch.randn(4, 64, device=device)
+    layer.bias.data.zero_()  # it would hide the small row
     x[1] *= 1e-6
     x[2] = 0
     rounded = torch.stack([torch_fp4.quantize(row, format).dequantize() for row in x])
     assert_is_product(layer(x), rounded, layer)
     x[3] *= 1e6
-    assert_is_product(layer(x)[0], rounded[0], layer)
+    assert_is_product(layer(x)[:3], rounded[:3], layer)
 
 
 def test_w4a4_uses_a_stored_input_scale(device):
