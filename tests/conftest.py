@@ -1,5 +1,6 @@
 """Options and fixtures. docs/testing.md explains the options; `-m cuda` selects the GPU tests."""
 
+import importlib
 import math
 import os
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import torch_fp4
 from torch_fp4 import _native
 from torch_fp4._cli import main
 
@@ -62,6 +64,33 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _transformers_as_it_was():
+    """Importing the integration changes transformers for good, and some tests need it unchanged."""
+    yield
+    if sys.modules.pop("torch_fp4.integrations.transformers", None):
+        from transformers import PreTrainedConfig, modeling_utils
+
+        modeling_utils.get_hf_quantizer = modeling_utils.get_hf_quantizer.__wrapped__
+        PreTrainedConfig.get_config_dict = classmethod(PreTrainedConfig.get_config_dict.__wrapped__)
+
+
+@pytest.fixture
+def integration():
+    pytest.importorskip("transformers")
+    return importlib.import_module("torch_fp4.integrations.transformers")
+
+
+@pytest.fixture(params=["from_pretrained", "AutoModel"])
+def load(request):
+    """Each way of loading a language model."""
+    transformers = pytest.importorskip("transformers")
+    if request.param == "from_pretrained":
+        return torch_fp4.from_pretrained
+    request.getfixturevalue("integration")
+    return transformers.AutoModelForCausalLM.from_pretrained
 
 
 @pytest.fixture

@@ -2,12 +2,15 @@
 
 from torch_fp4 import _dispatch, contest, layouts, meta, nn, ops  # noqa: F401
 from torch_fp4._checkpoints.gguf_file import load_gguf
-from torch_fp4._conversion import quantize_model
-from torch_fp4._generation import prepare_for_generation
 from torch_fp4._models.fusion import fuse_projections
 from torch_fp4._native.batch_invariance import batch_invariant
-from torch_fp4._pretrained import from_pretrained, save_pretrained
 from torch_fp4._quantized import Quantized, quantize
+from torch_fp4._whole_models import (
+    from_pretrained,
+    prepare_for_generation,
+    quantize_model,
+    save_pretrained,
+)
 
 __all__ = [
     "Quantized",

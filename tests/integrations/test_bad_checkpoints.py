@@ -1,4 +1,4 @@
-"""What `from_pretrained` refuses. Each message names the file or the tensor, and the cause."""
+"""What loading refuses, by either way in. Each message names the file or tensor, and the cause."""
 
 import json
 import shutil
@@ -29,9 +29,9 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
 
 
-def assert_refused(folder, *words, error=ValueError, **options):
+def assert_refused(folder, *words, error=ValueError, load=from_pretrained, **options):
     with pytest.raises(error) as caught:
-        from_pretrained(folder, **options)
+        load(folder, **options)
     for each in words:
         assert each in str(caught.value)
 
@@ -40,23 +40,23 @@ def shard(folder, listed_name, **more):
     names = load_file(folder / "model.safetensors").keys()
     (folder / "model.safetensors").rename(folder / "shard.safetensors")
     (folder / INDEX).write_text(
-        json.dumps({"weight_map": dict.fromkeys(names, listed_name) | more})
+        json.dumps({"metadata": {}, "weight_map": dict.fromkeys(names, listed_name) | more})
     )
 
 
 @pytest.mark.parametrize("kept", [0, 5, 300, -1])
-def test_cut_off_file(folder, kept):
+def test_cut_off_file(folder, kept, load):
     shard(folder, "shard.safetensors")
     path = folder / "shard.safetensors"
     path.write_bytes(path.read_bytes()[:kept])
-    assert_refused(folder, f"{path} is cut off")
+    assert_refused(folder, f"{path} is cut off", load=load)
 
 
 @pytest.mark.parametrize("name", ["../outside", "sub/../../outside", "..\\outside", "{}/outside"])
-def test_shard_outside_the_folder(folder, name):
+def test_shard_outside_the_folder(folder, name, load):
     shutil.copy(folder / "model.safetensors", folder.parent / "outside.safetensors")
     shard(folder, name.format(folder.parent) + ".safetensors")
-    assert_refused(folder, INDEX, "outside.safetensors', which leaves the folder")
+    assert_refused(folder, INDEX, "outside.safetensors', which leaves the folder", load=load)
 
 
 @pytest.mark.parametrize(
@@ -69,15 +69,15 @@ def test_shard_outside_the_folder(folder, name):
         (7, ValueError, "must have a weight_map from tensors to file names"),
     ],
 )
-def test_wrong_index(folder, file, error, words):
+def test_wrong_index(folder, file, error, words, load):
     shard(folder, "shard.safetensors", extra=file)
-    assert_refused(folder, INDEX, words, error=error)
+    assert_refused(folder, INDEX, words, error=error, load=load)
 
 
-def test_pickled_weights(folder):
+def test_pickled_weights(folder, load):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    assert_refused(folder, "pickled weights", error=FileNotFoundError)
+    assert_refused(folder, "pickled weights", error=(FileNotFoundError, ValueError), load=load)
 
 
 @pytest.mark.parametrize(
@@ -90,19 +90,19 @@ def test_pickled_weights(folder):
         ("lm_head.weight", "lacks"),
     ],
 )
-def test_missing_tensor(folder, name, words):
+def test_missing_tensor(folder, name, words, load):
     edit_tensors(folder, lambda tensors: tensors.pop(name))
-    assert_refused(folder, name, words)
+    assert_refused(folder, name, words, load=load)
 
 
 @pytest.mark.parametrize(
     ("layer", "byte", "kind"),
     [(NV, 0x7F, "NaN"), (NV, 0xFF, "NaN"), (NV, 0xB8, "negative"), (MX, 0xFF, "NaN")],
 )
-def test_bad_scale_byte(folder, layer, byte, kind):
+def test_bad_scale_byte(folder, layer, byte, kind, load):
     name = f"{layer}.weight_scale"
     edit_tensors(folder, lambda tensors: tensors[name].view(torch.uint8)[5, 1].fill_(byte))
-    assert_refused(folder, name, "model.safetensors", f"{kind} block scale", "at [5, 1]")
+    assert_refused(folder, name, "model.safetensors", f"{kind} block scale", "at [5, 1]", load=load)
 
 
 def bytes_of(*shape, dtype=torch.uint8):
@@ -130,16 +130,16 @@ def bytes_of(*shape, dtype=torch.uint8):
         ("lm_head.weight_scale", torch.ones(1), "neither float nor packed"),
     ],
 )
-def test_wrong_tensor(folder, name, tensor, words):
+def test_wrong_tensor(folder, name, tensor, words, load):
     edit_tensors(folder, lambda tensors: tensors.update({name: tensor}))
-    assert_refused(folder, name, "model.safetensors", words)
+    assert_refused(folder, name, "model.safetensors", words, load=load)
 
 
 @pytest.mark.parametrize(
     ("layer", "words"),
     [("model.embed_tokens", "belongs to a Embedding"), ("lm_head", "ties it to another weight")],
 )
-def test_a_weight_that_cannot_stay_packed(folder, layer, words):
+def test_a_weight_that_cannot_stay_packed(folder, layer, words, load):
     def pack(tensors):
         del tensors[f"{layer}.weight"]
         tensors[f"{layer}.weight_packed"] = bytes_of(80, 32)
@@ -147,7 +147,7 @@ def test_a_weight_that_cannot_stay_packed(folder, layer, words):
 
     edit_tensors(folder, pack)
     edit_json(folder / "config.json", lambda config: config.update(tie_word_embeddings=True))
-    assert_refused(folder, f"{layer}.weight_packed", words)
+    assert_refused(folder, f"{layer}.weight_packed", words, load=load)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,16 @@ def test_a_weight_that_cannot_stay_packed(folder, layer, words):
         ({"vision_config": {"depth": 4097}}, "has depth = 4097, over the limit of 4096"),
         ({"num_local_experts": 2**16 + 1}, "over the limit of 65536"),
         ({"num_labels": 10**6}, "over the limit of 65536"),
+    ],
+)
+def test_a_config_that_does_not_fit(folder, change, words, load):
+    edit_json(folder / "config.json", lambda config: config.update(change))
+    assert_refused(folder, "config.json", words, load=load)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
         ({"hidden_size": "wide"}, "is not a valid config"),
         ({"hidden_act": "SILU"}, "KeyError('SILU')"),
         ({"model_type": "unheard-of"}, "has model_type 'unheard-of'"),
@@ -186,17 +196,24 @@ def test_wrong_config(folder, change, words):
             "run time",
         ),
         ({"config_groups": ["g"]}, "malformed"),
+        (
+            {"scale_layout": "swizzled"},
+            "the quantisation setting 'scale_layout', which is not known",
+        ),
     ],
 )
-def test_unsupported_settings(folder, change, words):
+def test_unsupported_settings(folder, change, words, load):
+    change = change | {"format": "nvfp4-pack-quantized"}
     edit_json(folder / "config.json", lambda config: config["quantization_config"].update(change))
-    assert_refused(folder, "config.json", words)
+    assert_refused(folder, "config.json", words, load=load)
 
 
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"quant_algo": "W4A8_MXFP4_FP8"}, "quant_algo 'W4A8_MXFP4_FP8'"),
+        ({"quant_algo": "MXFP4", "checkpoint_weight_scale_layout": "swizzled"}, "'swizzled'"),
+        ({"quant_algo": "MXFP4", "swap_weight_nibbles": "yes"}, "swap_weight_nibbles = 'yes'"),
         ({"quant_method": "quark", "algo_config": [{"name": "rotation", "r4": True}]}, "rotation"),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}, "int4"),
     ],
@@ -240,9 +257,9 @@ def test_deep_json(folder, levels):
         assert_refused(folder, "config.json is nested over the limit of 32 levels")
 
 
-def test_too_many_shards(folder):
+def test_too_many_shards(folder, load):
     shard(folder, "shard.safetensors", **{str(i): f"{i}.safetensors" for i in range(4096)})
-    assert_refused(folder, INDEX, "names 4097 files, over the limit of 4096")
+    assert_refused(folder, INDEX, "names 4097 files, over the limit of 4096", load=load)
 
 
 def test_a_skip_list_is_never_evaluated(folder):
@@ -252,9 +269,18 @@ def test_a_skip_list_is_never_evaluated(folder):
         assert from_pretrained(folder).get_submodule(NV).format == "nvfp4"
 
 
+def test_a_layer_that_is_both_packed_and_float(folder, load):
+    name = NV.removeprefix("model.") + ".weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(96, 64)}))
+    assert_refused(folder, f"{NV}.weight both packed and in float", load=load)
+
+
 def test_wrong_arguments(folder):
     assert_refused(str(folder / "absent"), "there is no folder", error=FileNotFoundError)
     assert_refused(folder.parent, "has no config.json", error=FileNotFoundError)
     assert_refused(folder / "config.json", "is a file", error=NotADirectoryError)
     assert_refused(folder, "dtype must be bfloat16, float16 or float32", dtype=torch.int8)
+    assert_refused(folder, "dtype must be a torch.dtype, the name of one", dtype="bfloat")
+    assert_refused(folder, "device_map must be given alone", device="meta", device_map="cpu")
+    assert_refused(folder, "'atention'", error=TypeError, atention="eager")
     assert_refused(folder, "device must be one that torch can use, got 'auto'", device="auto")

@@ -283,12 +283,12 @@ BAD_STACKS = {
 
 
 @pytest.mark.parametrize("message", BAD_LAYERS | BAD_STACKS)
-def test_bad_tensors(message, tmp_path):
+def test_bad_tensors(message, load, tmp_path):
     make, format = (qwen3_moe, "nvfp4") if message in BAD_LAYERS else (gpt_oss, "mxfp4")
     save_pretrained(quantize_model(make(), format, rule=None, skip="self_attn"), tmp_path)
     edit_tensors(tmp_path, (BAD_LAYERS | BAD_STACKS)[message])
     with pytest.raises(ValueError, match=rf"{EXPERTS}\.{message}"):
-        from_pretrained(tmp_path)
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -301,8 +301,8 @@ def test_bad_tensors(message, tmp_path):
         (gpt_oss, {"num_hidden_layers": 1, "layer_types": None}, "_blocks in .* has no place in"),
     ],
 )
-def test_a_config_that_does_not_fit(make, settings, message, tmp_path):
+def test_a_config_that_does_not_fit(make, settings, message, load, tmp_path):
     save_pretrained(quantize_model(make(), "mxfp4", rule=None, skip="self_attn"), tmp_path)
     edit_json(tmp_path / "config.json", lambda config: config.update(settings))
     with pytest.raises(ValueError, match=message):
-        from_pretrained(tmp_path)
+        load(tmp_path)

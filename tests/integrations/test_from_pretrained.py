@@ -4,10 +4,8 @@ import codecs
 import json
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
-import tiny_models
 import torch
 from conftest import GOLDEN
 from safetensors.torch import load_file
@@ -51,9 +49,9 @@ def assert_expected_logits(model, folder):
 
 
 @pytest.mark.parametrize("name", DENSE)
-def test_other_libraries_checkpoints(name, golden, device, tmp_path):
+def test_other_libraries_checkpoints(name, golden, load, device, tmp_path):
     folder = golden(name)
-    model = from_pretrained(folder, dtype=torch.float32, device=device)
+    model = load(folder, dtype=torch.float32, device_map=device)
     assert type(model) is transformers.LlamaForCausalLM
     assert not any(module.training for module in model.modules())
     assert len(packed_names(model)) == (13 if name in DENSE[::2] else 14)
@@ -88,9 +86,9 @@ def test_w4a4_on_request(name, file, stored_name, power, golden):
 
 
 @pytest.mark.parametrize("name", EXPERTS)
-def test_other_libraries_experts(name, golden, device, tmp_path):
+def test_other_libraries_experts(name, golden, load, device, tmp_path):
     folder = golden(name)
-    model = from_pretrained(folder, dtype=torch.float32, device=device)
+    model = load(folder, dtype=torch.float32, device_map=device)
     assert "model.layers.1.mlp.experts" in packed_names(model)
     assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
     assert_expected_logits(model, folder)
@@ -166,15 +164,17 @@ def test_a_hub_name_fetches_only_what_is_needed(golden, tmp_path, monkeypatch):
     remote, snapshot, revisions = golden("ct_nvfp4_llama"), tmp_path / "c0ffee", []
     snapshot.mkdir()
 
-    def download(name, revision, allow_patterns):
-        assert name == "someone/model"
+    def download(name, revision, allow_patterns, token, cache_dir):
+        assert (name, token, cache_dir) == ("someone/model", "secret", tmp_path)
         revisions.append(revision)
         for path in (path for pattern in allow_patterns for path in remote.glob(pattern)):
             (snapshot / path.name).symlink_to(path)
         return str(snapshot)
 
     monkeypatch.setattr("torch_fp4._checkpoints.folder.snapshot_download", download)
-    model = from_pretrained("someone/model", revision="v1", dtype=torch.float32)
+    model = from_pretrained(
+        "someone/model", revision="v1", token="secret", cache_dir=tmp_path, dtype=torch.float32
+    )
     assert_expected_logits(model, remote)
     assert model.name_or_path == "someone/model"
     assert (revisions[0], set(revisions[1:])) == ("v1", {"c0ffee"})
@@ -227,42 +227,3 @@ def test_lora_and_a_static_cache(tmp_path, device):
     adapted.save_pretrained(tmp_path / "adapter")
     again = from_pretrained(tmp_path / "base", device=device)
     assert_same_logits(peft.PeftModel.from_pretrained(again, tmp_path / "adapter"), adapted)
-
-
-@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="it reads Linux's figures")
-def test_peak_memory(tmp_path, fresh_python):
-    makers = {
-        "dense": lambda: quantize_model(llama(hidden_size=2048, intermediate_size=8192), "nvfp4"),
-        "layers": lambda: quantize_model(
-            tiny_models.qwen3_moe(hidden_size=2048, moe_intermediate_size=2048), "nvfp4"
-        ),
-        "stacks": lambda: quantize_model(
-            tiny_models.gpt_oss(hidden_size=2048, intermediate_size=2048), "mxfp4", skip="self_attn"
-        ),
-    }
-    for name, make in makers.items():
-        with torch.device("meta"):
-            large = make().bfloat16()
-        large.to_empty(device="cpu")
-        for tensor in large.state_dict().values():
-            tensor.fill_(1)
-        save_pretrained(large, tmp_path / name)
-    save_pretrained(quantize_model(tiny_models.llama(), "nvfp4"), tmp_path / "small")
-    program = f"""
-        import pathlib, re, torch_fp4
-
-        def kilobytes(field):
-            return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-
-        torch_fp4.from_pretrained({str(tmp_path / "small")!r})  # for its imports
-        from transformers import GptOssForCausalLM, Qwen3MoeForCausalLM
-        models = []  # kept, so that none finds the memory of the one before
-        for name in {list(makers)}:
-            pathlib.Path("/proc/self/clear_refs").write_text("5")
-            before = kilobytes("VmRSS")
-            models.append(torch_fp4.from_pretrained(pathlib.Path({str(tmp_path)!r}, name)))
-            print(1024 * (kilobytes("VmHWM") - before))
-    """
-    for name, peak in zip(makers, fresh_python(program).split(), strict=True):
-        sizes = [each.nbytes for each in load_file(tmp_path / name / "model.safetensors").values()]
-        assert 0.5 * sum(sizes) < int(peak) < 1.2 * sum(sizes) + max(sizes), name

@@ -9,33 +9,26 @@ from pathlib import Path
 import pytest
 import torch
 from tiny_models import (
-    SIZES,
+    WORDS,
     assert_same_logits,
     files_in,
     gpt_oss,
     llama,
+    llava,
     packed_names,
     qwen3_moe,
+    save_tokenizer,
     transformers,
 )
 
 from benchmarks import model_quality
 from torch_fp4 import from_pretrained, quantize_model
 
-WORDS = ["unknown", "start", "end", "é", *(f"w{n}" for n in range(4, SIZES["vocab_size"]))]
-
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    import tokenizers
-
-    folder, vocabulary = tmp_path_factory.mktemp("float"), {w: n for n, w in enumerate(WORDS)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="unknown"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    template = "start {{ messages[0].content }} w9"
-    transformers.TokenizersBackend(
-        tokenizer_object=words, chat_template=template, pad_token="unknown"
-    ).save_pretrained(folder)
+    folder = tmp_path_factory.mktemp("float")
+    save_tokenizer(folder)
     torch.manual_seed(0)
     llama(eos_token_id=None).save_pretrained(folder)
     return folder
@@ -59,7 +52,7 @@ def test_quantize(cli):
     assert status == 0
     assert "12 layers in mxfp4, by the floor rule" in out
     assert "0.3 MB before, 0.1 MB after" in out
-    assert "Quantising: 100%" in err
+    assert "Loading weights: 100%" in err
     assert files_in(Path("float")) == before
     assert Path("out/tokenizer.json").read_bytes() == before["tokenizer.json"]
     original = transformers.AutoModelForCausalLM.from_pretrained("float")
@@ -77,6 +70,25 @@ def test_experts(make, cli):
     assert (status, "on cpu, mxfp4" in err) == (0, True)
     expected = quantize_model(original, "mxfp4", skip="self_attn")
     assert out.split() == continuation(expected, "w5", 3)
+
+
+def test_quantize_on_a_device(cli, device):
+    assert cli(f"quantize float out --device {device}")[0] == 0
+    original = transformers.AutoModelForCausalLM.from_pretrained("float")
+    assert_same_logits(from_pretrained("out"), quantize_model(original, "nvfp4"))
+
+
+def test_a_vision_tower_is_quantised_on_request(cli):
+    llava().save_pretrained("float")
+    _, _, err = cli("quantize float text")
+    assert "model.vision_tower, model.multi_modal_projector stay in float without --vision" in err
+    assert cli("quantize float all --vision")[0] == 0
+    text, all = (
+        {name.split(".")[1] for name in packed_names(from_pretrained(each))}
+        for each in ("text", "all")
+    )
+    assert text == {"language_model"}
+    assert all == {"language_model", "vision_tower", "multi_modal_projector"}
 
 
 def test_generate(cli, device):

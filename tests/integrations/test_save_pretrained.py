@@ -12,22 +12,11 @@ from vocabulary import assert_equal, each_format
 
 from torch_fp4 import from_pretrained, fuse_projections, quantize_model, save_pretrained
 
-
-def llava():
-    """transformers has other names for its modules than its checkpoints have."""
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlavaConfig(
-        text_config=tiny_models.SIZES | {"model_type": "llama"},
-        vision_config=vision | {"num_hidden_layers": 1, "image_size": 32, "patch_size": 16},
-    )
-    return transformers.LlavaForConditionalGeneration(config).eval()
-
-
 MODELS = {
     "llama": lambda: llama(attention_bias=True, tie_word_embeddings=True),
     "gpt2": tiny_models.gpt2,
     "float_experts": lambda: tiny_models.qwen3_moe(hidden_act="gelu"),
-    "llava": llava,
+    "llava": tiny_models.llava,
 }
 
 

@@ -22,6 +22,7 @@ SIZES = {
     # With the usual 0.02 the layers would hardly move the logits.
     "initializer_range": 0.2,
 }
+WORDS = ["unknown", "start", "end", "é", *(f"w{n}" for n in range(4, SIZES["vocab_size"]))]
 TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5, 35, 8]])
 
 
@@ -47,9 +48,10 @@ def qwen3_moe(**settings):
     return transformers.Qwen3MoeForCausalLM(config).eval()
 
 
-def mixtral():
+def mixtral(**settings):
     experts = {"num_local_experts": 4, "intermediate_size": 32}
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES | experts)).eval()
+    config = transformers.MixtralConfig(**SIZES | experts | settings)
+    return transformers.MixtralForCausalLM(config).eval()
 
 
 def gpt_oss(**settings):
@@ -61,6 +63,30 @@ def gpt_oss(**settings):
         if name.endswith("proj_bias"):
             torch.nn.init.normal_(parameter, std=3)  # so that the clamps matter
     return model.eval()
+
+
+def llava():
+    """transformers has other names for its modules than its checkpoints have."""
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        text_config=SIZES | {"model_type": "llama"},
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 32, "patch_size": 16},
+    )
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+def save_tokenizer(folder):
+    import tokenizers
+
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="unknown"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "start {{ messages[0].content }} w9"
+    tokenizer = transformers.TokenizersBackend(
+        tokenizer_object=words, chat_template=template, pad_token="unknown"
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 @torch.no_grad()

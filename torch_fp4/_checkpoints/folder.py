@@ -4,7 +4,8 @@ import codecs
 import glob
 import json
 import os
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "bpe.codes",
@@ -44,6 +45,13 @@ _MAX_JSON_BYTES = 128 * 2**20
 _MAX_CONFIG_BYTES = 32 * 2**20
 # Well below Python's limit on recursion, which transformers meets as it copies a config.
 _MAX_JSON_DEPTH = 32
+# A model is built before any tensor can contradict its config, so a huge count would exhaust time
+# or memory. These are endings of keys, as each family begins them in its own way.
+_MAX_COUNTS = {
+    **dict.fromkeys(("_layers", "_n_layer", "_depth"), 4096),
+    **dict.fromkeys(("_experts", "_labels"), 2**16),
+}
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
 @dataclass(frozen=True)
@@ -52,32 +60,39 @@ class Folder:
 
     name: str
     path: Path
-    is_on_hub: bool = False
+    _download: Callable[[list[str]], object] | None = None
 
     @classmethod
-    def open(cls, folder_or_hub_id: str | os.PathLike[str], revision: str | None) -> "Folder":
+    def open(
+        cls, folder_or_hub_id: str | os.PathLike[str], *, subfolder: str = "", **hub_options: Any
+    ) -> "Folder":
+        """`hub_options` are among `HUB_OPTIONS`, and mean what they do to `snapshot_download`."""
         name = os.fspath(folder_or_hub_id)
         path = Path(os.path.expanduser(name))
         if name and path.is_dir():
-            return cls(name, path)
+            return cls(os.path.join(name, subfolder) if subfolder else name, path / subfolder)
         if path.is_file():
             hint = "; torch_fp4.load_gguf reads its tensors" if path.suffix == ".gguf" else ""
             raise NotADirectoryError(f"{name} is a file, where a model's folder is expected{hint}")
         if not isinstance(folder_or_hub_id, str) or not _is_hub_id(name):
             raise FileNotFoundError(f"there is no folder {name!r}")
+
+        def download(patterns: list[str]) -> Path:
+            within = [posixpath.join(glob.escape(subfolder), each) for each in patterns]
+            return Path(snapshot_download(name, allow_patterns=within, **hub_options))
+
         try:
-            small_files = [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, INDEX]
-            snapshot = snapshot_download(name, revision=revision, allow_patterns=small_files)
+            snapshot = download([CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, INDEX])
         except (HfHubHTTPError, OSError) as error:
             raise FileNotFoundError(
                 f"there is no folder {name!r}, and the hub gave no such model: {error}"
             ) from error
-        return cls(name, Path(snapshot), is_on_hub=True)
+        hub_options["revision"] = snapshot.name  # a snapshot's folder is named for its commit
+        return cls(name, snapshot / subfolder, download)
 
     def fetch(self, patterns: Iterable[str]) -> None:
-        if self.is_on_hub:
-            # A snapshot's folder is named for its commit.
-            snapshot_download(self.name, revision=self.path.name, allow_patterns=list(patterns))
+        if self._download:
+            self._download(list(patterns))
 
     def fetch_named(self, names: Iterable[str]) -> None:
         self.fetch(map(glob.escape, names))
@@ -107,9 +122,14 @@ class Folder:
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
         return content
 
+    def read_config(self) -> dict[str, Any]:
+        config = self.read_json(CONFIG)
+        _check_counts(config, self.path / CONFIG)
+        return config
+
     def copy_tokenizer(self, destination: Path, *, with_code: bool) -> int:
         """Copies the tokenizer's files as transformers can read them, and returns their number."""
-        patterns = [*_TOKENIZER_FILES, *(["tokenization*.py"] if with_code else [])]
+        patterns = [*TOKENIZER_FILES, *(["tokenization*.py"] if with_code else [])]
         self.fetch(patterns)
         matches = {path for pattern in patterns for path in self.path.glob(pattern)}
         names = [str(path.relative_to(self.path)) for path in matches if path.is_file()]
@@ -128,6 +148,15 @@ def _is_too_deep(value: Any, level: int = 1) -> bool:
         return False
     children = value.values() if isinstance(value, dict) else value
     return level > _MAX_JSON_DEPTH or any(_is_too_deep(child, level + 1) for child in children)
+
+
+def _check_counts(config: dict[str, Any], where: Path) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict) and key != "label2id":
+            _check_counts(value, where)
+        for ending, limit in _MAX_COUNTS.items():
+            if isinstance(value, int) and value > limit and f"_{key}".endswith(ending):
+                raise ValueError(f"{where} has {key} = {value}, over the limit of {limit}")
 
 
 def _is_hub_id(name: str) -> bool:

@@ -1,72 +1,51 @@
 """The tensors of a checkpoint by name, whichever of its safetensors files holds them."""
 
-from dataclasses import dataclass
+import functools
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from torch_fp4._checkpoints.folder import INDEX, SINGLE_FILE, Folder
+from torch_fp4._checkpoints.stored import Stored
 
 # Each is opened before any tensor is checked. The largest models have a few hundred.
 _MAX_SHARDS = 4096
+# A process may have as few as 256 files open, and layers are read nearly in the files' order.
+_MAX_OPEN_SHARDS = 8
+
+_Opener = Callable[[Path], Any]
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A tensor of which only the header has been read."""
-
-    name: str
-    path: Path
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-    _file: Any
-
-    def read(self) -> Tensor:
-        try:
-            if self.dtype == "F4":
-                # safetensors 0.8 gets the shape of this type right only from a mapped file.
-                tensor: Tensor = safe_open(self.path, "pt").get_tensor(self.name).clone()
-            else:
-                tensor = self._file.get_tensor(self.name)
-        except (SafetensorError, RuntimeError) as error:
-            raise ValueError(f"{self} cannot be read: {error}") from None
-        return tensor
-
-    def __str__(self) -> str:
-        return f"{self.name} in {self.path}"
-
-
-def open_shards(folder: Folder, *, mapped: bool) -> dict[str, Stored]:
+def open_shards(folder: Folder, files: Iterable[Path] | None, *, mapped: bool) -> dict[str, Stored]:
     """Mapped tensors take no memory of their own, but are valid only while the files stay whole."""
-    folder.fetch_named([SINGLE_FILE])
-    # Where there are both, transformers too reads the single file.
-    if folder.has(SINGLE_FILE):
-        return _open_file(folder.path / SINGLE_FILE, mapped)
-    if not folder.has(INDEX):
-        raise FileNotFoundError(
-            f"{folder.name} has neither {SINGLE_FILE} nor {INDEX}; pickled weights "
-            "(.bin, .pt) are never loaded, as they can run code"
-        )
-
-    file_of = _read_index(folder)
-    file_names = sorted(set(file_of.values()))
-    folder.fetch_named(file_names)
-    if absent := [name for name in file_names if not folder.has(name)]:
-        raise FileNotFoundError(f"{folder.name} has no {absent[0]}, which {INDEX} lists")
-    shards = {name: _open_file(folder.path / name, mapped) for name in file_names}
-
+    paths = _find_files(folder) if files is None else list(files)
+    for path in paths:
+        if path.suffix != ".safetensors":
+            raise ValueError(f"{path} is never loaded, as pickled weights can run code")
+        if not os.path.isfile(path):  # Path.is_file raises for a name that is too long
+            raise FileNotFoundError(f"{folder.name} has no {path.name}, which {INDEX} lists")
+    opener = functools.lru_cache(_MAX_OPEN_SHARDS)(functools.partial(_open_file, mapped=mapped))
+    shards = {path: _read_header(path, opener) for path in paths}
     # A tensor that the index leaves out still counts: it may change what its layer means.
     tensors = {name: stored for shard in shards.values() for name, stored in shard.items()}
-    for name, file_name in file_of.items():
-        if name not in shards[file_name]:
+    for name, file_name in read_index(folder).items():
+        if (shard := shards.get(folder.path / file_name)) is None:
+            continue  # the caller chose other files
+        if name not in shard:
             raise ValueError(f"{folder.path / file_name} has no {name}, which {INDEX} puts there")
-        tensors[name] = shards[file_name][name]
+        tensors[name] = shard[name]
     return tensors
 
 
-def _read_index(folder: Folder) -> dict[str, str]:
+def read_index(folder: Folder) -> dict[str, str]:
+    """The file of each tensor. Where there is a single file too, transformers reads that alone."""
+    if folder.has(SINGLE_FILE) or not folder.has(INDEX):
+        return {}
     file_of = folder.read_json(INDEX).get("weight_map")
     if not isinstance(file_of, dict) or not all(isinstance(each, str) for each in file_of.values()):
         raise ValueError(f"{folder.path / INDEX} must have a weight_map from tensors to file names")
@@ -85,13 +64,44 @@ def _read_index(folder: Folder) -> dict[str, str]:
     return file_of
 
 
-def _open_file(path: Path, mapped: bool) -> dict[str, Stored]:
+def _find_files(folder: Folder) -> list[Path]:
+    folder.fetch_named([SINGLE_FILE])
+    if folder.has(SINGLE_FILE):
+        return [folder.path / SINGLE_FILE]
+    if not folder.has(INDEX):
+        raise FileNotFoundError(
+            f"{folder.name} has neither {SINGLE_FILE} nor {INDEX}; pickled weights "
+            "(.bin, .pt) are never loaded, as they can run code"
+        )
+    names = sorted(set(read_index(folder).values()))
+    folder.fetch_named(names)
+    return [folder.path / name for name in names]
+
+
+def _open_file(path: Path, mapped: bool) -> Any:
     try:
-        file = safe_open(path, "pt", backend="mmap" if mapped else "pread")
+        return safe_open(path, "pt", backend="mmap" if mapped else "pread")
     except SafetensorError as error:
         raise ValueError(f"{path} is cut off, or is not a safetensors file: {error}") from None
-    headers = {name: file.get_slice(name) for name in file.offset_keys()}
-    return {
-        name: Stored(name, path, header.get_dtype(), tuple(header.get_shape()), file)
-        for name, header in headers.items()
-    }
+
+
+def _read_header(path: Path, opener: _Opener) -> dict[str, Stored]:
+    file, tensors = opener(path), {}
+    for name in file.offset_keys():
+        header = file.get_slice(name)
+        read = functools.partial(_read_tensor, name, path, header.get_dtype(), opener)
+        tensors[name] = Stored(name, path, header.get_dtype(), tuple(header.get_shape()), read)
+    return tensors
+
+
+def _read_tensor(name: str, path: Path, dtype: str, opener: _Opener) -> Tensor:
+    try:
+        with torch.device("cpu"):  # the caller may have another as the default
+            if dtype == "F4":
+                # safetensors 0.8 gets the shape of this type right only from a mapped file.
+                tensor: Tensor = _open_file(path, mapped=True).get_tensor(name).clone()
+            else:
+                tensor = opener(path).get_tensor(name)
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"{name} in {path} cannot be read: {error}") from None
+    return tensor

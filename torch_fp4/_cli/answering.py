@@ -10,7 +10,7 @@ import torch
 
 from torch_fp4._cli import arguments as shared
 from torch_fp4._cli import models
-from torch_fp4._generation import prepare_for_generation
+from torch_fp4._whole_models import prepare_for_generation
 
 if TYPE_CHECKING:
     from torch_fp4._checkpoints.folder import Folder
@@ -61,7 +61,7 @@ def open_model(arguments: argparse.Namespace) -> tuple["Folder", Any]:
     # isort: split
     from torch_fp4._checkpoints.folder import Folder
 
-    folder = Folder.open(arguments.model, arguments.revision)
+    folder = Folder.open(arguments.model, revision=arguments.revision)
     return folder, text.load_tokenizer(folder, arguments.trust_remote_code)
 
 

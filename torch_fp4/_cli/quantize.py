@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 from torch_fp4 import _checks
+from torch_fp4._cli import arguments as shared
 from torch_fp4._cli import models
-from torch_fp4._conversion import quantize_model
 from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._models.quantization import Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="modules to leave in float, such as down_proj or 'layers.*.mlp'; may be repeated",
     )
     parser.add_argument(
+        "--vision",
+        action="store_true",
+        help="quantise the vision tower too, and all else outside the language model",
+    )
+    parser.add_argument(
         "--share-global-scales",
         action="store_true",
         help="one NVFP4 global scale for q/k/v and one for gate/up, as vLLM expects",
+    )
+    parser.add_argument(
+        "--device", type=shared.device, help="where to quantise; default: a GPU if there is one"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in OUT")
 
@@ -36,42 +45,45 @@ def run(arguments: argparse.Namespace) -> int:
     format = FORMATS[arguments.format]
     _checks.check_choice("--rule", arguments.rule, format.rules, f" for {format.name}")
 
-    from torch_fp4.integrations._transformers import loading, saving
+    from torch_fp4.integrations._transformers import architecture, config, loading, saving
 
     # isort: split
+    from torch_fp4._checkpoints.checkpoint import Checkpoint, read_convention
     from torch_fp4._checkpoints.folder import Folder
     from torch_fp4._checkpoints.staging import staged
 
-    source, out = (
-        Folder.open(arguments.model, arguments.revision),
-        os.path.expanduser(arguments.out),
-    )
+    source = Folder.open(arguments.model, revision=arguments.revision)
+    out, is_trusted = os.path.expanduser(arguments.out), arguments.trust_remote_code
     if Path(out).resolve() == source.path.resolve():
         raise ValueError(
             "OUT must not be the model's own folder, whose float weights would be lost"
         )
-    if loading.is_quantized(source):
+    if read_convention(source):
         raise ValueError(f"{source.name} is already quantised")
 
     # A folder that cannot be written is refused here, before the long work.
     with staged(out, overwrite=arguments.overwrite) as staging:
-        if not source.copy_tokenizer(staging, with_code=arguments.trust_remote_code):
+        if not source.copy_tokenizer(staging, with_code=is_trusted):
             print(f"{source.name} has no tokenizer to copy", file=sys.stderr)
-        model = loading.load_model(source, trust_remote_code=arguments.trust_remote_code)
-        before = models.weight_bytes(model)
-        quantize_model(
-            model,
-            format.name,
-            rule=arguments.rule,
-            skip=arguments.skip,
-            share_global_scales=arguments.share_global_scales,
-            progress=True,
+        skip = arguments.skip
+        if not arguments.vision and (towers := architecture.towers_of(source, is_trusted)):
+            print(f"{', '.join(towers)} stay in float without --vision", file=sys.stderr)
+            skip = [*skip, *towers]
+        checkpoint = Checkpoint.open(source)
+        request = config.Request(
+            recipe=Recipe.of(
+                format.name, arguments.rule, False, skip, arguments.share_global_scales
+            ),
+            checkpoint=checkpoint,
+            quantizing_device=arguments.device or next(iter(shared.usable_gpus()), None),
         )
+        model = loading.load_model(source, request, trust_remote_code=is_trusted)
         layers = len(models.packed_modules(model))
         if not layers:
             raise ValueError(f"{source.name} has no layer that can be quantised")
         saving.write_model(model, staging)
 
+    before = sum(path.stat().st_size for path in {each.path for each in checkpoint.tensors})
     after = models.weight_bytes(model)
     print(f"Saved {out}: {layers} layers in {format.name}, by the {arguments.rule} rule")
     print(

@@ -18,6 +18,7 @@ from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._linear import Linear, float_weight, is_conv1d
 from torch_fp4.nn._packed import PackedModule
 
+TIED = "its weight is tied to another module's"
 _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "score", "qa_outputs"}
 # Deeper in a model these also name the last projection of a block.
 _TOP_LEVEL_HEAD_NAMES = {"head", "output"}
@@ -152,7 +153,7 @@ class _Reasons:
         if has_hooks(module):
             yield "it has hooks"
         if any(self._holders[id(weight)] > 1 for weight in weights):
-            yield "its weight is tied to another module's"
+            yield TIED
 
 
 def _weight_reasons(weight: torch.Tensor, format: Format) -> Iterator[str]:

@@ -1,17 +1,22 @@
 """From config.json to transformers' config and model class, running no foreign code unasked."""
 
+import copy
 import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from torch.nn import Module
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.initialization import meta_device_safe_creation_ops
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from torch_fp4._checkpoints.folder import CONFIG, GENERATION_CONFIG, Folder
+from torch_fp4._models.selection import is_linear
 
 # The quantisation is ours to read. The others can name kernels on the hub, or other files.
 _DROPPED_KEYS = (
@@ -21,17 +26,13 @@ _DROPPED_KEYS = (
     "configuration_files",
     "transformers_weights",
 )
-# A model is built before any tensor can contradict its config, so a huge count would exhaust time
-# or memory. These are endings of keys, as each family begins them in its own way.
-_MAX_COUNTS = {
-    **dict.fromkeys(("_layers", "_n_layer", "_depth"), 4096),
-    **dict.fromkeys(("_experts", "_labels"), 2**16),
-}
 
 
 def read_architecture(
-    folder: Folder, settings: dict[str, Any], trust_remote_code: bool
-) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    folder: Folder, trust_remote_code: bool, **overrides: Any
+) -> tuple[type[PreTrainedModel], PreTrainedConfig, dict[str, Any]]:
+    """Also returns the `overrides` that name nothing in the config."""
+    settings = folder.read_config()
     where = folder.path / CONFIG
     remote = settings.get("auto_map") if isinstance(settings.get("auto_map"), dict) else None
     if remote and trust_remote_code:
@@ -51,13 +52,47 @@ def read_architecture(
 
     # transformers mends old configs only on its way from a file, which it wants in plain UTF-8.
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, CONFIG).write_text(json.dumps(_cleaned(settings, where)))
+        Path(scratch, CONFIG).write_text(json.dumps(_cleaned(settings)))
         try:
-            config = config_class.from_pretrained(scratch, trust_remote_code=False)
+            config, unused = config_class.from_pretrained(
+                scratch, trust_remote_code=False, return_unused_kwargs=True, **overrides
+            )
         except Exception as error:  # each field's validator has its own kind
             raise ValueError(f"{where} is not a valid config: {error}") from error
     model_class = remote and _remote_class(folder, remote, "AutoModelForCausalLM", "AutoModel")
-    return model_class or _library_class(config, where), config
+    others = {key: value for key, value in overrides.items() if key in unused}
+    return model_class or _library_class(config, where), config, others
+
+
+def blank_model(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """The float model on the meta device."""
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        return model_class(copy.deepcopy(config))
+
+
+def towers_of(folder: Folder, trust_remote_code: bool) -> list[str]:
+    """The outermost parts of a model with vision that lie outside its language model."""
+    model_class, config, _ = read_architecture(folder, trust_remote_code)
+    if not any("vision" in name for name in config.sub_configs):
+        return []
+    model = blank_model(model_class, config)
+    text_config, head = model.config.get_text_config(), model.get_output_embeddings()
+    towers: list[str] = []
+
+    def is_text(module: Module) -> bool:
+        return getattr(module, "config", None) is text_config
+
+    def search(owner: Module, prefix: str) -> None:
+        for name, child in owner.named_children():
+            if not any(map(is_text, child.modules())):
+                if any(map(is_linear, child.modules())) and child is not head:
+                    towers.append(prefix + name)
+            elif not is_text(child):
+                search(child, f"{prefix}{name}.")
+
+    if text_config is not model.config:
+        search(model, "")
+    return towers
 
 
 def read_generation_config(folder: Folder) -> GenerationConfig | None:
@@ -70,13 +105,9 @@ def read_generation_config(folder: Folder) -> GenerationConfig | None:
         raise ValueError(f"{folder.path / GENERATION_CONFIG} is not valid: {error}") from error
 
 
-def _cleaned(settings: dict[str, Any], where: Path) -> dict[str, Any]:
-    for key, count in settings.items():
-        for ending, limit in _MAX_COUNTS.items():
-            if isinstance(count, int) and count > limit and f"_{key}".endswith(ending):
-                raise ValueError(f"{where} has {key} = {count}, over the limit of {limit}")
+def _cleaned(settings: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _cleaned(value, where) if isinstance(value, dict) and key != "label2id" else value
+        key: _cleaned(value) if isinstance(value, dict) and key != "label2id" else value
         for key, value in settings.items()
         if not key.lstrip("_").startswith(_DROPPED_KEYS)
     }

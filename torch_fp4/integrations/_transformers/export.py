@@ -2,7 +2,6 @@
 
 import logging
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,53 +10,25 @@ from torch.nn import Module
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 from transformers import PreTrainedModel
 
-from torch_fp4._checkpoints import scales
-from torch_fp4._checkpoints.conventions import COMPRESSED_TENSORS, GPT_OSS
-from torch_fp4._formats import FORMATS, MXFP4, NVFP4
+from torch_fp4._checkpoints.experts import STACKS
+from torch_fp4._checkpoints.exporters import compressed_tensors, gpt_oss
+from torch_fp4._checkpoints.exporters.compressed_tensors import Group
+from torch_fp4._formats import MXFP4, NVFP4
 from torch_fp4._models.fusion import FusedPart
 from torch_fp4._models.selection import holds_float_experts, is_linear
 from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.nn import Experts, Linear
+from torch_fp4.nn._bytes import plain
 from torch_fp4.nn._packed import PackedModule
 
 _logger = logging.getLogger("torch_fp4")
 
 
-@dataclass(frozen=True)
-class _Scheme:
-    format: str
-    quantize_x: bool
-
-    @classmethod
-    def of(cls, layer: Linear) -> "_Scheme":
-        # The format cannot say that x takes a global scale per row at run time.
-        expressible = layer.format != NVFP4.name or layer.input_global_scale is not None
-        return cls(layer.format, layer.quantize_x and expressible)
-
-    def config_group(self, targets: list[str]) -> dict[str, Any]:
-        two_level = self.format == NVFP4.name
-        weights = {
-            "num_bits": 4,
-            "type": "float",
-            "symmetric": True,
-            "strategy": "tensor_group" if two_level else "group",
-            "group_size": FORMATS[self.format].block_size,
-            "scale_dtype": str(_stored_scale_dtype(self.format)),
-            "dynamic": False,
-        }
-        activations = weights | {"dynamic": "local" if two_level else True}
-        return {
-            "format": f"{self.format}-pack-quantized",
-            "targets": targets,
-            "weights": weights,
-            "input_activations": activations if self.quantize_x else None,
-            "output_activations": None,
-        }
-
-
-def _stored_scale_dtype(format: str) -> torch.dtype:
-    return NVFP4.scale_dtype if format == NVFP4.name else torch.uint8
+def _group_of(layer: Linear) -> Group:
+    # The format cannot say that x takes a global scale per row at run time.
+    expressible = layer.format != NVFP4.name or layer.input_global_scale is not None
+    return Group(layer.format, layer.quantize_x and expressible)
 
 
 def packed_layers(model: Module) -> dict[str, Linear]:
@@ -90,52 +61,32 @@ def export_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     state = model.state_dict()
     tensors = {name: state[name] for name in state if name.rpartition(".")[0] not in packed}
     for name, layer in packed_layers(model).items():
-        weight = Quantized(
-            layer.weight, layer.weight_scale, layer.weight_global_scale, layer.format
-        )
-        tensors |= _layer_tensors(name, weight, layer.bias)
-        if layer.quantize_x and layer.input_global_scale is not None:
-            key = f"{name}.input_global_scale"
-            tensors[key] = _divisor(key, layer.input_global_scale)
+        codes, scale = plain(layer.weight), plain(layer.weight_scale)
+        weight = Quantized(codes, scale, layer.weight_global_scale, layer.format)
+        input_global_scale = layer.input_global_scale if layer.quantize_x else None
+        tensors |= compressed_tensors.tensors_of(name, weight, input_global_scale)
+        if layer.bias is not None:
+            tensors[f"{name}.bias"] = layer.bias.detach()
     is_stacked, parts = _fits_gpt_oss_format(model), Renaming(model).expert_parts()
     for name, experts in packed_experts(model).items():
         tensors |= _stacks(name, experts) if is_stacked else _layers_of(name, experts, parts)
     return tensors
 
 
-def _layer_tensors(name: str, weight: Quantized, bias: Tensor | None) -> dict[str, Tensor]:
-    scales.check_block_scales(f"{name}.weight_scale", weight.scale, weight.format)
-    tensors = {
-        f"{name}.{COMPRESSED_TENSORS.codes}": weight.codes.detach(),
-        f"{name}.weight_scale": weight.scale.detach().view(_stored_scale_dtype(weight.format)),
-    }
-    if bias is not None:
-        tensors[f"{name}.bias"] = bias.detach()
-    if weight.global_scale is not None:
-        key = f"{name}.weight_global_scale"
-        tensors[key] = _divisor(key, weight.global_scale)
-    return tensors
-
-
-def _divisor(name: str, global_scale: Tensor) -> Tensor:
-    scales.check_global_scale(name, global_scale)
-    if len(distinct := global_scale.unique()) != 1:
-        raise ValueError(f"{name} differs by row, which compressed-tensors cannot store")
-    divisor: Tensor = distinct.reciprocal()
-    return divisor
-
-
 def _layers_of(name: str, experts: Experts, names: dict[str, str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for part, (projection, rows) in experts._parts().items():
         for expert in range(experts.num_experts):
-            codes, scale = (_apart(each[expert, rows]) for each in projection.operands()[:2])
+            layer = f"{name}.{expert}.{names[part]}"
+            codes, scale = (_apart(plain(each)[expert, rows]) for each in projection.operands()[:2])
             global_scale, bias = (
-                None if each is None else each[expert, rows].clone()
+                None if each is None else each[expert, rows].detach()
                 for each in projection.operands()[2:]
             )
             weight = Quantized(codes, scale, global_scale, experts.format)
-            tensors |= _layer_tensors(f"{name}.{expert}.{names[part]}", weight, bias)
+            tensors |= compressed_tensors.tensors_of(layer, weight)
+            if bias is not None:
+                tensors[f"{layer}.bias"] = bias.clone()
     return tensors
 
 
@@ -145,14 +96,11 @@ def _apart(view: Tensor) -> Tensor:
 
 
 def _stacks(name: str, experts: Experts) -> dict[str, Tensor]:
-    tensors = {}
-    for own_name in ("gate_up", "down"):
-        stack = f"{name}.{own_name}_proj"
-        codes, scale, _, bias = getattr(experts, own_name).operands()
-        scales.check_block_scales(f"{stack}_scales", scale, experts.format)
-        tensors[f"{stack}_blocks"] = codes.detach().unflatten(-1, (-1, MXFP4.block_size // 2))
-        tensors[f"{stack}_scales"] = scale.detach()
-        tensors[f"{stack}_bias"] = bias.detach()
+    tensors: dict[str, Tensor] = {}
+    for projection, stack in STACKS.items():
+        codes, scale, _, bias = getattr(experts, projection).operands()
+        tensors |= gpt_oss.tensors_of(f"{name}.{stack}", plain(codes), plain(scale))
+        tensors[f"{name}.{stack}_bias"] = bias.detach()
     return tensors
 
 
@@ -162,10 +110,7 @@ def export_settings(model: PreTrainedModel) -> dict[str, Any]:
     float_experts = [name for name, module in modules.items() if holds_float_experts(name, module)]
     float_layers = [name for name, module in modules.items() if _is_float_layer(module)]
     if _fits_gpt_oss_format(model):
-        return {
-            "quant_method": GPT_OSS.name,
-            "modules_to_not_convert": float_layers + float_experts,
-        }
+        return gpt_oss.settings_of(float_layers + float_experts)
     if model.config.model_type == "gpt_oss" and packed_experts(model):
         _logger.warning(
             "Only torch_fp4 will load this checkpoint: gpt-oss's own format has MXFP4 experts "
@@ -173,33 +118,22 @@ def export_settings(model: PreTrainedModel) -> dict[str, Any]:
         )
 
     layers = packed_layers(model)
-    names_by_scheme: dict[_Scheme, list[str]] = {}
+    targets: dict[Group, list[str]] = {}
     for name, layer in layers.items():
-        names_by_scheme.setdefault(_Scheme.of(layer), []).append(name)
+        targets.setdefault(_group_of(layer), []).append(name)
     for name, experts in packed_experts(model).items():
-        weight_only = _Scheme(experts.format, quantize_x=False)
-        names_by_scheme.setdefault(weight_only, []).append(rf"re:{re.escape(name)}\.")
-    if any(layer.quantize_x != _Scheme.of(layer).quantize_x for layer in layers.values()):
+        weight_only = Group(experts.format, quantize_x=False)
+        targets.setdefault(weight_only, []).append(rf"re:{re.escape(name)}\.")
+    if any(layer.quantize_x != _group_of(layer).quantize_x for layer in layers.values()):
         _logger.warning(
             "NVFP4 layers with no input_global_scale are saved as weight-only; "
             "load them with quantize_x=True to run them as they run now"
         )
 
     # Readers take "Linear" to cover experts as well.
-    all_alike = len(names_by_scheme) == 1 and not float_experts
-    groups = [
-        scheme.config_group(["Linear"] if all_alike else names)
-        for scheme, names in names_by_scheme.items()
-    ]
-    formats = {group["format"] for group in groups}
-    return {
-        "quant_method": COMPRESSED_TENSORS.name,
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": float_layers,
-        "kv_cache_scheme": None,
-    }
+    if len(targets) == 1 and not float_experts:
+        targets = {group: ["Linear"] for group in targets}
+    return compressed_tensors.settings_of(targets, ignore=float_layers)
 
 
 def _is_float_layer(module: Module) -> bool:

@@ -1,160 +1,157 @@
-"""Builds a transformers model around a checkpoint's tensors, with no float copy of packed ones."""
+"""`torch_fp4.from_pretrained`: opens the files, then calls the model class's own `from_pretrained`.
 
+The files are ours to open because transformers reads JSON in plain UTF-8 alone, and lets a config
+choose code to run. All that follows is as for `AutoModel`.
+"""
+
+import dataclasses
 import os
-import re
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from transformers import PreTrainedModel
 
 from torch_fp4 import _checks
-from torch_fp4._checkpoints.conventions import Declaration, read_declaration
-from torch_fp4._checkpoints.folder import CONFIG, Folder
-from torch_fp4._checkpoints.layers import Contents, PackedLayer, sort_tensors
-from torch_fp4._checkpoints.shards import Stored, open_shards
-from torch_fp4._checkpoints.stacks import take_stacks
-from torch_fp4._models.selection import has_own_forward, is_linear
+from torch_fp4._checkpoints.checkpoint import Checkpoint, read_convention
+from torch_fp4._checkpoints.folder import CONFIG, HUB_OPTIONS, Folder
+from torch_fp4._checkpoints.stored import FLOAT_DTYPES, TORCH_DTYPES, Stored
+from torch_fp4.integrations._transformers import quantizer  # noqa: F401
 from torch_fp4.integrations._transformers.architecture import (
+    blank_model,
     read_architecture,
     read_generation_config,
 )
-from torch_fp4.integrations._transformers.experts import StoredExperts, take_experts
-from torch_fp4.integrations._transformers.quantizer import Request, attach_quantizer
+from torch_fp4.integrations._transformers.config import Fp4Config, Request
+from torch_fp4.integrations._transformers.packed_layers import experts_in
 from torch_fp4.integrations._transformers.renaming import Renaming
-from torch_fp4.nn._experts import Experts, say_that_experts_are_weight_only
-from torch_fp4.nn._linear import Linear, float_weight
+
+_Device = torch.device | str | int
 
 
-def is_quantized(folder: Folder) -> bool:
-    return read_declaration(folder, folder.read_json(CONFIG)) is not None
+def from_pretrained(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    device: _Device,
+    quantize_x: bool,
+    device_mesh: Any,
+    parallel_plan: Mapping[str, Any] | None,
+    quantization_config: Fp4Config | None = None,
+    **options: Any,
+) -> PreTrainedModel:
+    if not isinstance(quantization_config, Fp4Config | None):
+        raise TypeError(
+            f"quantization_config must be an Fp4Config, got {type(quantization_config).__name__}"
+        )
+    request = Request.of(quantization_config or Request())
+    if quantize_x:
+        recipe = request.recipe and dataclasses.replace(request.recipe, quantize_x=True)
+        request = dataclasses.replace(request, recipe=recipe, quantize_x=True)
+    is_split = device_mesh is not None or parallel_plan is not None
+    if options.get("device_map") is not None and (is_split or str(device) != "cpu"):
+        raise ValueError("device_map must be given alone, got device or device_mesh as well")
+    if is_split:
+        from torch_fp4.parallel._loading import parallelizer
 
+        parallelize = parallelizer(device_mesh, parallel_plan, device)
 
-def open_quantized(folder_or_hub_id: str | os.PathLike[str], revision: str | None) -> Folder:
-    folder = Folder.open(folder_or_hub_id, revision)
-    if not is_quantized(folder):
+    where = {key: options.pop(key) for key in (*HUB_OPTIONS, "subfolder") if key in options}
+    folder = Folder.open(folder_or_hub_id, **where)
+    if read_convention(folder) is None and request.recipe is None:
         raise ValueError(
             f"{folder.name} is not an FP4 checkpoint, as its {CONFIG} has no quantization_config; "
-            "load it with transformers, then call quantize_model"
+            "pass quantization_config=Fp4Config() to quantise it as it loads"
         )
-    return folder
+    if not is_split:
+        return load_model(folder, request, device=device, **options)
+
+    # The weights stay mapped from the files until each rank has copied its own part.
+    checkpoint = Checkpoint.open(folder, mapped=True)
+    request = dataclasses.replace(request, checkpoint=checkpoint, defers_experts=True)
+    model = load_model(folder, request, **options)
+    renaming = Renaming(blank_model(type(model), model.config))
+    deferred = list(experts_in(model, checkpoint, renaming))
+    parallelize(model)
+    for name, stored in deferred:
+        stored.fill(model.get_submodule(name), _usable(device))  # type: ignore[arg-type]
+    return model.to(device)  # type: ignore[no-any-return]
 
 
 def load_model(
     folder: Folder,
+    request: Request | None = None,
     *,
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | int = "cpu",
-    quantize_x: bool = False,
+    dtype: torch.dtype | str | None = None,
+    device: _Device = "cpu",
     trust_remote_code: bool = False,
-    parallelize: Callable[[Module], None] | None = None,
+    **options: Any,
 ) -> PreTrainedModel:
-    """Loads an FP4 checkpoint or a float one.
+    """Loads an FP4 checkpoint or a float one."""
+    dtype = _parse_dtype(options.pop("torch_dtype", dtype))
+    device, request = _usable(device), request or Request()
+    model_class, config, options = read_architecture(folder, trust_remote_code, **options)
+    options.setdefault("config", config)
+    options.setdefault("use_kernels", False)
+    options.setdefault("generation_config", read_generation_config(folder))
 
-    `parallelize` gets the model while its weights are mapped and its experts on the meta device.
-    """
-    if dtype is not None:
-        _checks.check_float("dtype", dtype)
-    device = _usable(device)
-    settings = folder.read_json(CONFIG)
-    declaration = read_declaration(folder, settings)
-    model_class, config = read_architecture(folder, settings, trust_remote_code)
-    generation_config = read_generation_config(folder)
-
-    # Tensors on their way to a GPU, or to be quantised or split, need no memory here.
-    is_passing = declaration is None or device.type != "cpu" or parallelize is not None
-    weights = _Weights(open_shards(folder, mapped=is_passing), declaration, quantize_x)
-    model = _build(
-        model_class,
-        folder,
-        weights,
-        config=config,
-        generation_config=generation_config,
-        dtype=dtype or config.dtype or _stored_dtype(weights.state.values()),
-    )
-    model.name_or_path = model.config.name_or_path = folder.name
-    attach_quantizer(model)
-    for name, (module, _) in weights.experts.items():
-        model.set_submodule(name, module)
-    if parallelize:
-        parallelize(model)
-    for module, packed in weights.experts.values():
-        packed.fill(module, device)
-    if quantize_x:
-        say_that_experts_are_weight_only(model)
-    loaded: PreTrainedModel = model.to(device)
-    return loaded
-
-
-class _Weights:
-    """A checkpoint's tensors: the state that transformers loads, and the experts that bypass it."""
-
-    def __init__(
-        self, stored: dict[str, Stored], declaration: Declaration | None, quantize_x: bool
-    ) -> None:
-        convention = declaration.convention if declaration else None
-        self._stacks = take_stacks(stored, convention)
-        self._contents = sort_tensors(stored, convention)
-        self._quantize_x = quantize_x
-        if declaration:
-            declaration.check_supported()
-            if not self._contents.packed and not self._stacks:
-                raise ValueError(f"{declaration.where} declares FP4, but no layer is stored packed")
-        self.state = {name: each.read() for name, each in self._contents.plain.items()}
-        self.experts: dict[str, tuple[Experts, StoredExperts]] = {}
-        self.has_model = False
-
-    def swap_layers(self, model: PreTrainedModel) -> None:
-        """transformers calls this once it has built the model, and before it loads the state."""
-        self.has_model = True
-        contents, renaming = self._contents, Renaming(model)
-        for name, packed in take_experts(model, contents, self._stacks, renaming).items():
-            self.experts[name] = packed.empty_module(model.get_submodule(name)), packed
-            _leave_empty(model, name)
-            for bias in packed.biases.values():
-                del self.state[bias.name]
-        _check_plain_tensors(model, contents, renaming)
-        for name, layer in contents.packed.items():
-            _swap_layer(model, renaming.to_model(f"{name}.weight"), layer, self._quantize_x)
-            with torch.device("cpu"):  # transformers may still have the meta device as the default
-                self.state.update({f"{name}.{key}": each for key, each in layer.read().items()})
-
-
-def _build(
-    model_class: type[PreTrainedModel], folder: Folder, weights: _Weights, **options: Any
-) -> PreTrainedModel:
-    """Runs transformers' loader, and names the checkpoint in what goes wrong."""
+    # Tensors on their way to a GPU need no memory of their own here.
+    checkpoint = request.checkpoint or Checkpoint.open(folder, mapped=device.type != "cpu")
+    is_mapped_out = options.get("device_map") is not None
     try:
-        outcome = model_class.from_pretrained(
+        loaded = model_class.from_pretrained(
             None,
-            state_dict=weights.state,
-            # transformers deep-copies this, and with a bound method would copy the weights too.
-            quantization_config=Request(lambda model: weights.swap_layers(model)),
-            use_kernels=False,
-            output_loading_info=True,
+            state_dict={stored.name: _Unread(stored) for stored in checkpoint.tensors},
+            dtype=dtype or config.dtype or _stored_dtype(checkpoint),
+            quantization_config=dataclasses.replace(
+                request, checkpoint=checkpoint, device=None if is_mapped_out else device
+            ),
             **options,
         )
     except Exception as error:
-        if not weights.has_model:
-            # An unknown activation, for one, is a bare KeyError.
-            raise ValueError(
-                f"no {model_class.__name__} can be built from {folder.path / CONFIG}: {error!r}"
-            ) from error
-        if isinstance(error, RuntimeError):
-            # Only transformers knows the shapes of the tensors that it stacks or splits.
-            raise ValueError(f"the tensors of {folder.name} do not load: {error}") from error
+        _name_the_files(error, folder, model_class, options["config"])
         raise
-    model, report = cast(tuple[PreTrainedModel, dict[str, Any]], outcome)
-    # transformers would fill these with random numbers.
-    if missing := sorted(report["missing_keys"]):
-        others = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
-        raise ValueError(f"{folder.name} lacks {missing[0]}{others} of a {model_class.__name__}")
-    return model
+    model = loaded[0] if options.get("output_loading_info") else loaded  # type: ignore[index]
+    model.name_or_path = model.config.name_or_path = folder.name
+    if device.type != "cpu":
+        model.to(device)
+    return loaded
 
 
-def _usable(device: torch.device | str | int) -> torch.device:
+@dataclasses.dataclass(frozen=True)
+class _Unread:
+    """transformers indexes a tensor of the state with `...` when it wants the values."""
+
+    stored: Stored
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.stored.read()[index]
+
+
+def _name_the_files(error: Exception, folder: Folder, model_class: Any, config: Any) -> None:
+    """Raises a better error, if there is one than transformers' own."""
+    try:
+        blank_model(model_class, config)
+    except Exception as cause:  # an unknown activation, for one, is a bare KeyError
+        raise ValueError(
+            f"no {model_class.__name__} can be built from {folder.path / CONFIG}: {cause!r}"
+        ) from error
+    if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+        # Only transformers knows the shapes of the tensors that it stacks or splits.
+        raise ValueError(f"the tensors of {folder.name} do not load: {error}") from error
+
+
+def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    parsed = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(parsed, torch.dtype):
+        raise ValueError(f"dtype must be a torch.dtype, the name of one, or 'auto', got {dtype!r}")
+    _checks.check_float("dtype", parsed)
+    return parsed
+
+
+def _usable(device: _Device) -> torch.device:
     """A wrong device is better found before the files are read than after."""
     try:
         return torch.empty(0, device=device).device
@@ -164,83 +161,7 @@ def _usable(device: torch.device | str | int) -> torch.device:
         ) from None
 
 
-def _stored_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
-    floats = (tensor for tensor in tensors if tensor.is_floating_point())
-    return max(floats, key=torch.numel, default=torch.empty(0)).dtype
-
-
-def _module_of(model: Module, tensor_name: str) -> Module | None:
-    try:
-        return model.get_submodule(tensor_name.rpartition(".")[0])
-    except AttributeError:
-        return None
-
-
-def _leave_empty(model: PreTrainedModel, name: str) -> None:
-    """Hides a module from transformers while it loads the rest."""
-    model.set_submodule(name, Module())
-    # Some families draw the random weights of experts from the module above them.
-    parent = _module_of(model, name)
-    if parent is not None and not parent._non_persistent_buffers_set:
-        parent._is_hf_initialized = True  # type: ignore[assignment]
-
-
-def _check_plain_tensors(model: PreTrainedModel, contents: Contents, renaming: Renaming) -> None:
-    expected = model.state_dict()
-    for stored in contents.plain.values():
-        if (name := renaming.to_model(stored.name)) is None:
-            continue
-        if name in expected and expected[name].shape != stored.shape:
-            raise ValueError(
-                f"{stored} has shape {list(stored.shape)}, "
-                f"where {CONFIG} implies {list(expected[name].shape)}"
-            )
-        # Whole modules that the model lacks, such as a draft head, transformers reports and drops.
-        if name not in expected and (owner := _module_of(model, name)) and is_linear(owner):
-            raise ValueError(f"{stored} has no place in the layer that {CONFIG} describes")
-
-
-def _swap_layer(
-    model: PreTrainedModel, weight_name: str | None, packed: PackedLayer, quantize_x: bool
-) -> None:
-    model_name = type(model).__name__
-    if weight_name is None:
-        raise ValueError(f"{packed.codes} is packed, but {model_name} must rearrange that weight")
-    original = _module_of(model, weight_name)
-    if original is None:
-        spare = model._keys_to_ignore_on_load_unexpected or ()
-        if any(re.search(pattern, weight_name) for pattern in spare):
-            return
-        raise ValueError(f"{packed.codes} has no place in the {model_name} that {CONFIG} describes")
-    if not is_linear(original) or has_own_forward(original):
-        raise ValueError(
-            f"{packed.codes} is packed, but belongs to a {type(original).__name__}; "
-            "only plain linear layers can stay packed"
-        )
-    if weight_name in model.all_tied_weights_keys:
-        raise ValueError(
-            f"{packed.codes} is packed, but {CONFIG} ties it to another weight; "
-            "set tie_word_embeddings to false there"
-        )
-    weight = float_weight(original)
-    if weight.shape != packed.shape:
-        raise ValueError(
-            f"{packed.codes} holds a weight of shape {list(packed.shape)}, "
-            f"where {CONFIG} implies {list(weight.shape)}"
-        )
-
-    out_features, in_features = packed.shape
-    layer = Linear(
-        in_features,
-        out_features,
-        bias=original.bias is not None,
-        format=packed.format.name,
-        quantize_x=quantize_x,
-        device="meta",
-        dtype=weight.dtype,
-    )
-    if "input_global_scale" in packed.global_scales:
-        layer.input_global_scale = torch.empty((), dtype=torch.float32, device="meta")
-    # Otherwise transformers would draw random floats for a `torch.nn.Linear`.
-    layer._is_hf_initialized = True  # type: ignore[assignment]
-    model.set_submodule(weight_name.removesuffix(".weight"), layer)
+def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    floats = [each for each in checkpoint.plain.values() if each.dtype in FLOAT_DTYPES]
+    largest = max(floats, key=lambda each: torch.Size(each.shape).numel(), default=None)
+    return TORCH_DTYPES[largest.dtype] if largest else torch.float32

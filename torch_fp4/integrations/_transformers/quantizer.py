@@ -1,42 +1,108 @@
-"""Our entry in transformers' table of quantisers.
+"""Our entry in transformers' table of quantisers. Every way of loading and saving passes here.
 
-It swaps the layers of the empty model before any weight is assigned, and has the model's own
-`save_pretrained`, which Trainer and `push_to_hub` call, write a checkpoint that can be loaded.
+A load runs one way: `Checkpoint` sorts the files' tensors into layers, `plan_loading` swaps packed
+modules into the empty model, and transformers' loader fills it, asking `sources` for those modules.
 """
 
-from collections.abc import Callable
+import logging
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from torch_fp4._checkpoints.checkpoint import Checkpoint
+from torch_fp4._checkpoints.folder import CONFIG, Folder
+from torch_fp4._models.quantization import leave_float_fast_paths
+from torch_fp4.integrations._transformers.config import METHOD, Fp4Config, Request
 from torch_fp4.integrations._transformers.export import export_settings, export_tensors
+from torch_fp4.integrations._transformers.plan import plan_loading
+from torch_fp4.integrations._transformers.sources import Source, with_sources
+from torch_fp4.nn._experts import say_that_experts_are_weight_only
+from torch_fp4.nn._packed import PackedModule
 
-_METHOD = "torch_fp4"
-
-
-@register_quantization_config(_METHOD)
-class Request(QuantizationConfigMixin):
-    """Carries the function that swaps the layers through `PreTrainedModel.from_pretrained`."""
-
-    def __init__(self, swap_layers: Callable[[PreTrainedModel], None] | None = None) -> None:
-        self.quant_method = _METHOD  # type: ignore[assignment]
-        self.swap_layers = swap_layers
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": _METHOD}
+_logger = logging.getLogger("torch_fp4")
 
 
-@register_quantizer(_METHOD)
+@dataclass(frozen=True)
+class _Load:
+    checkpoint_name: str
+    request: Request
+    sources: list[Source]
+    shapes: dict[str, torch.Size]
+
+
+@register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    quantization_config: Request
+    quantization_config: Fp4Config | Request
+    _load: _Load | None = None  # only while a model loads
+    _device_map: dict[str, Any] | None = None
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
-        if self.quantization_config.swap_layers:
-            self.quantization_config.swap_layers(model)
+    def __init__(self, quantization_config: Fp4Config | Request, **_: Any) -> None:
+        # To transformers this is a float checkpoint, as it sees none of the packed tensors. It then
+        # casts the others as usual, and reads none ahead.
+        super().__init__(quantization_config, pre_quantized=False)
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict):  # "auto" comes again once it is planned
+            self._device_map = device_map
+
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **_: Any
+    ) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError(
+                "transformers' tp_plan and distributed_config cannot split packed layers; pass "
+                "device_mesh and parallel_plan to torch_fp4.from_pretrained"
+            )
+        request = Request.of(self.quantization_config)
+        checkpoint = request.checkpoint or _open(checkpoint_files)
+        if checkpoint.convention and request.recipe:
+            _logger.warning(
+                "%s is quantised already, so of Fp4Config only quantize_x applies", checkpoint.name
+            )
+        sources = plan_loading(model, checkpoint, request)
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self._load = _Load(checkpoint.name, request, sources, shapes)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        if self._load is None:
+            return weight_conversions
+        return with_sources(weight_conversions, self._load.sources, self._read)
+
+    def _read(self, source: Source) -> dict[str, Tensor]:
+        tensors = source.read(self._device_of(source.targets[0]))
+        return {
+            name: tensor if tensor.is_meta else tensor.to(self._device_of(name))
+            for name, tensor in tensors.items()
+        }
+
+    def _device_of(self, name: str) -> Any:
+        assert self._load
+        if self._load.request.device is not None:
+            return self._load.request.device
+        return get_device(self._device_map, name, valid_torch_device=True)
+
+    def postprocess_model(self, model: PreTrainedModel, **_: Any) -> None:
+        if (load := self._load) is not None:
+            # Given a quantiser, transformers 5.17 takes what its converters make in any shape.
+            for name, tensor in model.state_dict().items():
+                if tensor.shape != (expected := load.shapes.get(name, tensor.shape)):
+                    raise ValueError(
+                        f"{name} has shape {list(tensor.shape)} in {load.checkpoint_name}, "
+                        f"where {CONFIG} implies {list(expected)}"
+                    )
+            if load.sources:
+                leave_float_fast_paths(model)
+            if load.request.quantize_x:
+                say_that_experts_are_weight_only(model)
+        _forget_loading(model)
+        attach_quantizer(model)
 
     def get_state_dict_and_metadata(
         self, model: PreTrainedModel
@@ -60,14 +126,32 @@ class Quantizer(HfQuantizer):
 
 
 def attach_quantizer(model: PreTrainedModel) -> None:
-    """Leaves a model in the same state whether it was loaded or quantised here."""
-    quantizer = Quantizer(Request())
-    model.hf_quantizer = quantizer  # type: ignore[assignment]
-    # This tells attention code not to take a weight's dtype for that of the activations.
-    quantizer.postprocess_model(model)
-    # Parts of a model may have copied the config, and a request keeps the checkpoint's files open.
-    for config in (getattr(module, "config", None) for module in model.modules()):
-        if isinstance(getattr(config, "quantization_config", None), Request):
+    """Leaves a packed model in the same state whether it was loaded or quantised in place."""
+    is_packed = any(isinstance(module, PackedModule) for module in model.modules())
+    if not is_packed or getattr(model, "hf_quantizer", None) is not None:
+        return
+    model.hf_quantizer = Quantizer(Request())  # type: ignore[assignment]
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            # This tells attention code not to take a weight's dtype for that of the activations.
+            part.config._is_quantized = True
+    # Of the flags by which PEFT knows a quantised model, this one has no other effect.
+    model.hqq_quantized = True  # type: ignore[assignment]
+
+
+def _forget_loading(model: PreTrainedModel) -> None:
+    """A request keeps the checkpoint's files open, and saving says afresh what the layers are."""
+    for config in (getattr(part, "config", None) for part in model.modules()):
+        if isinstance(getattr(config, "quantization_config", None), Fp4Config | Request):
             delattr(config, "quantization_config")
-    # With this flag transformers refuses `.half()` and `.float()`, which our layers survive.
-    vars(model).pop("is_quantized", None)
+    # With `is_quantized`, transformers refuses `.half()` and `.float()`, which our layers survive.
+    del model.hf_quantizer, model.is_quantized
+
+
+def _open(checkpoint_files: list[str] | None) -> Checkpoint:
+    if not checkpoint_files:
+        raise ValueError(
+            "Fp4Config needs a checkpoint's files; load a state_dict, then call quantize_model"
+        )
+    files = [Path(each) for each in checkpoint_files]
+    return Checkpoint.open(Folder(str(files[0].parent), files[0].parent), files=files)

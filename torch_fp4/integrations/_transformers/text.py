@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
-from torch_fp4._checkpoints.folder import CONFIG, Folder
+from torch_fp4._checkpoints.folder import Folder
 from torch_fp4.integrations._transformers.architecture import read_architecture
 from torch_fp4.integrations._transformers.generation.coverage import is_plain_cache
 
 
 def load_tokenizer(folder: Folder, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    _, config = read_architecture(folder, folder.read_json(CONFIG), trust_remote_code)
+    _, config, _ = read_architecture(folder, trust_remote_code)
     # transformers fails on a byte-order mark, which the copies have lost.
     with tempfile.TemporaryDirectory() as scratch:
         if not folder.copy_tokenizer(Path(scratch), with_code=trust_remote_code):

@@ -1,28 +1,22 @@
 """Gathers a checkpoint's packed experts into `nn.Experts`.
 
-They bypass transformers' loader, which would hold a second copy while it stacked them. They are
-read last, straight into place, so a rank that holds some of them reads no others.
+Each matrix is read straight into its place, so no second copy of a stack is held, and a rank that
+has some of the experts reads no others.
 """
 
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch.nn import Module
-from transformers import PreTrainedModel
 
+from torch_fp4._checkpoints.checkpoint import Checkpoint
+from torch_fp4._checkpoints.experts import NUMBERED_PARTS, ONE_EXPERTS_LAYER, PARTS, STACKS
 from torch_fp4._checkpoints.folder import CONFIG
-from torch_fp4._checkpoints.layers import Contents, PackedLayer
-from torch_fp4._checkpoints.shards import Stored
-from torch_fp4._checkpoints.stacks import PackedStack
-from torch_fp4._models.selection import holds_float_experts
-from torch_fp4._quantized import Quantized
-from torch_fp4.integrations._transformers.renaming import NUMBERED_PARTS, PARTS, Renaming
+from torch_fp4._checkpoints.layers import PackedLayer, PackedStack
+from torch_fp4._checkpoints.stored import Stored
 from torch_fp4.nn._experts import Experts, Projection, empty_like
 from torch_fp4.nn._float_experts import FloatExperts
-
-_ONE_EXPERTS_LAYER = re.compile(r"(?P<owner>.+)\.\d+\.\w+")
+from torch_fp4.nn._packed import Device
 
 
 @dataclass
@@ -42,6 +36,11 @@ class StoredExperts:
     def first(self) -> PackedLayer | PackedStack:
         return next(iter(self.packed.values()))
 
+    @property
+    def tensors(self) -> list[Stored]:
+        weights = (each for packed in self.packed.values() for each in packed.tensors)
+        return [*weights, *self.biases.values()]
+
     def empty_module(self, original: Module) -> Experts:
         """The module on the meta device. Refuses tensors that do not fill it exactly."""
         try:
@@ -59,7 +58,7 @@ class StoredExperts:
         return experts.eval()
 
     @torch.no_grad()
-    def fill(self, experts: Experts, device: torch.device) -> None:
+    def fill(self, experts: Experts, device: Device) -> None:
         experts.to_empty(device=device)
         held = experts._held()
         for name, (projection, (expert, rows)) in self._places(experts).items():
@@ -69,9 +68,8 @@ class StoredExperts:
                 if bias is not None:
                     bias.copy_(self.biases[name].read()[held.start : held.stop])
             elif expert in held:
-                where, state = (expert - held.start, rows), self.layers[name].read()
-                tensors = state["weight"], state["weight_scale"], state.get("weight_global_scale")
-                projection.store(where, Quantized(*tensors, experts.format))
+                where = (expert - held.start, rows)
+                projection.store(where, self.layers[name].read())
                 if bias is not None:
                     bias[where].copy_(self.biases[name].read())
 
@@ -79,8 +77,8 @@ class StoredExperts:
         """Each layer or stack that there must be, and the experts and rows that it fills."""
         if self.stacks:
             return {
-                f"{self.stored_name}.{name}_proj": (getattr(experts, name), (slice(None),) * 2)
-                for name in ("gate_up", "down")
+                f"{self.stored_name}.{stack}": (getattr(experts, name), (slice(None),) * 2)
+                for name, stack in STACKS.items()
             }
         is_numbered = next(iter(self.layers)).endswith(tuple(NUMBERED_PARTS.values()))
         names = NUMBERED_PARTS if is_numbered else PARTS
@@ -124,41 +122,18 @@ def _bias_name(name: str, packed: PackedLayer | PackedStack) -> str:
     return f"{name}_bias" if isinstance(packed, PackedStack) else f"{name}.bias"
 
 
-def take_experts(
-    model: PreTrainedModel,
-    contents: Contents,
-    stacks: Mapping[str, PackedStack],
-    renaming: Renaming,
-) -> dict[str, StoredExperts]:
-    """Moves the experts' tensors out of `contents`, and returns them by their module's name."""
-    stored: dict[str, StoredExperts] = {}
-    for name, stack in stacks.items():
-        owner = name.rpartition(".")[0]
-        stored.setdefault(owner, StoredExperts(owner)).stacks[name] = stack
-    for name, layer in contents.packed.items():
-        if match := _ONE_EXPERTS_LAYER.fullmatch(name):
-            stored.setdefault(match["owner"], StoredExperts(match["owner"])).layers[name] = layer
-
-    floats = {name for name, module in model.named_modules() if holds_float_experts(name, module)}
-    taken: dict[str, StoredExperts] = {}
-    for owner, experts in stored.items():
-        module_name = renaming.owner_in_model(f"{owner}.down_proj")
-        if module_name not in floats and not experts.stacks:
-            continue  # a list of ordinary layers
-        if module_name not in floats or module_name in taken:
-            raise ValueError(
-                f"{experts.first.codes} has no place in the {type(model).__name__} that {CONFIG} "
-                "describes"
-            )
-        if any(name.startswith(f"{module_name}.") for name in _tied_weights(model)):
-            raise ValueError(f"{experts.first.codes} is packed, but {CONFIG} ties it to another")
-        for name, packed in experts.packed.items():
-            contents.packed.pop(name, None)
-            if bias := contents.plain.pop(_bias_name(name, packed), None):
-                experts.biases[name] = bias
-        taken[module_name] = experts
-    return taken
-
-
-def _tied_weights(model: PreTrainedModel) -> list[str]:
-    return [*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()]
+def gather_experts(checkpoint: Checkpoint) -> list[StoredExperts]:
+    """Only a model can tell whether numbered layers are experts, or just a list of layers."""
+    found: dict[str, StoredExperts] = {}
+    for name, layer in checkpoint.layers.items():
+        if isinstance(layer, PackedStack):
+            owner = name.rpartition(".")[0]
+            found.setdefault(owner, StoredExperts(owner)).stacks[name] = layer
+        elif isinstance(layer, PackedLayer) and (match := ONE_EXPERTS_LAYER.fullmatch(name)):
+            owner = match["owner"]
+            found.setdefault(owner, StoredExperts(owner)).layers[name] = layer
+        else:
+            continue
+        if bias := checkpoint.plain.get(_bias_name(name, layer)):
+            found[owner].biases[name] = bias
+    return list(found.values())

@@ -1,0 +1,125 @@
+"""compressed-tensors, which llm-compressor writes and we write too. Global scales divide."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_fp4._checkpoints import scales
+from torch_fp4._checkpoints.convention import Convention, Settings
+from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._quantized import Quantized
+
+
+class CompressedTensors(Convention):
+    methods = ("compressed-tensors",)
+    known_settings = (
+        "config_groups",
+        "format",
+        "ignore",
+        "quantization_status",
+        "version",
+        "global_compression_ratio",
+        "sparsity_config",
+        "transform_config",
+    )
+    codes = "weight_packed"
+    weight_global_scale = "weight_global_scale"
+    input_global_scale = "input_global_scale"
+    global_scales_divide = True
+
+    def _declares_fp4(self) -> bool:
+        if "fp4" in str(self.settings.get("format")):
+            return True
+        return any(
+            "fp4" in str(each.get("format")) for each in self.settings["config_groups"].values()
+        )
+
+    def _unsupported(self) -> Iterator[str]:
+        yield from unsupported_groups(self.settings)
+        if (self.settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+            yield "sparse storage (sparsity_config)"
+        transforms = (self.settings.get("transform_config") or {}).get("config_groups", {})
+        for name, group in transforms.items():
+            # These two locations are already folded into the weights.
+            if {each["location"] for each in group["apply"]} - {"weight_input", "weight_output"}:
+                yield f"a transform of activations at run time (transform_config {name})"
+
+
+def unsupported_groups(settings: Settings) -> Iterator[str]:
+    for name, group in (settings.get("config_groups") or {}).items():
+        weights = group.get("weights")
+        if weights and (weights.get("type"), weights.get("num_bits")) != ("float", 4):
+            yield f"{weights.get('num_bits')}-bit {weights.get('type')} weights in {name}"
+
+
+def tensors_of(
+    layer: str, weight: Quantized, input_global_scale: Tensor | None = None
+) -> dict[str, Tensor]:
+    """What to store for a layer's weight. The codes and block scales are not copied."""
+    scales.check_block_scales(f"{layer}.weight_scale", weight.scale, weight.format)
+    tensors = {
+        f"{layer}.{CompressedTensors.codes}": weight.codes,
+        f"{layer}.weight_scale": weight.scale.view(_scale_dtype(weight.format)),
+    }
+    for name, factor in (
+        (f"{layer}.{CompressedTensors.weight_global_scale}", weight.global_scale),
+        (f"{layer}.{CompressedTensors.input_global_scale}", input_global_scale),
+    ):
+        if factor is not None:
+            tensors[name] = _divisor(name, factor)
+    return tensors
+
+
+class Group(NamedTuple):
+    """What the layers of one of `config_groups` have in common."""
+
+    format: str
+    quantize_x: bool
+
+
+def settings_of(targets: Mapping[Group, list[str]], ignore: list[str]) -> dict[str, Any]:
+    groups = [_settings_of_group(group, names) for group, names in targets.items()]
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": CompressedTensors.methods[0],
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": ignore,
+        "kv_cache_scheme": None,
+    }
+
+
+def _settings_of_group(group: Group, targets: list[str]) -> dict[str, Any]:
+    two_level = group.format == NVFP4.name
+    weights = {
+        "num_bits": 4,
+        "type": "float",
+        "symmetric": True,
+        "strategy": "tensor_group" if two_level else "group",
+        "group_size": FORMATS[group.format].block_size,
+        "scale_dtype": str(_scale_dtype(group.format)),
+        "dynamic": False,
+    }
+    activations = weights | {"dynamic": "local" if two_level else True}
+    return {
+        "format": f"{group.format}-pack-quantized",
+        "targets": targets,
+        "weights": weights,
+        "input_activations": activations if group.quantize_x else None,
+        "output_activations": None,
+    }
+
+
+def _scale_dtype(format: str) -> torch.dtype:
+    return NVFP4.scale_dtype if format == NVFP4.name else torch.uint8
+
+
+def _divisor(name: str, global_scale: Tensor) -> Tensor:
+    scales.check_global_scale(name, global_scale)
+    if len(distinct := global_scale.unique()) != 1:
+        raise ValueError(f"{name} differs by row, which compressed-tensors cannot store")
+    divisor: Tensor = distinct.reciprocal()
+    return divisor

@@ -1,0 +1,95 @@
+"""NVIDIA's Model Optimizer. Global scales multiply; stacks of experts are [experts, in, out]."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch_fp4._checkpoints.convention import Convention
+from torch_fp4._checkpoints.experts import is_stack
+from torch_fp4._checkpoints.exporters.compressed_tensors import unsupported_groups
+from torch_fp4._checkpoints.layers import PackedLayer, PackedStack
+from torch_fp4._checkpoints.stored import (
+    CODE_DTYPES,
+    SCALE_DTYPES,
+    Stored,
+    check_one_float,
+    take_scale,
+)
+from torch_fp4._formats import FORMATS, NVFP4
+
+_PLAIN_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "MXFP4")
+
+
+class ModelOpt(Convention):
+    methods = ("modelopt", "modelopt_fp4")
+    known_settings = (
+        "quant_algo",
+        "quantized_layers",
+        "config_groups",
+        "group_size",
+        "producer",
+        "ignore",
+        "exclude_modules",
+        "swap_weight_nibbles",
+        "checkpoint_weight_scale_layout",
+    )
+    codes = "weight"
+    weight_global_scale = "weight_scale_2"
+    input_global_scale = "input_scale"
+
+    @property
+    def is_high_nibble_first(self) -> bool:
+        return self.settings.get("swap_weight_nibbles") is True
+
+    def take_layers(self, tensors: dict[str, Stored]) -> dict[str, PackedLayer | PackedStack]:
+        names = [name for name in tensors if is_stack(name) and tensors[name].dtype in CODE_DTYPES]
+        stacks = {name: self._take_stack(tensors, name) for name in names}
+        return super().take_layers(tensors) | stacks
+
+    def _algorithms(self) -> list[Any]:
+        if (algorithm := self.settings.get("quant_algo")) != "MIXED_PRECISION":
+            return [algorithm]
+        layers = self.settings.get("quantized_layers") or {}
+        return [layer.get("quant_algo") for layer in layers.values()]
+
+    def _declares_fp4(self) -> bool:
+        return any("FP4" in str(each).upper() for each in self._algorithms())
+
+    def _unsupported(self) -> Iterator[str]:
+        for algorithm in self._algorithms():
+            if algorithm not in _PLAIN_ALGORITHMS:
+                yield f"quant_algo {algorithm!r}"
+        yield from unsupported_groups(self.settings)
+        if not isinstance(swap := self.settings.get("swap_weight_nibbles"), bool | None):
+            yield f"swap_weight_nibbles = {swap!r}"
+        if (layout := self.settings.get("checkpoint_weight_scale_layout")) not in (None, "linear"):
+            yield f"checkpoint_weight_scale_layout {layout!r}"
+
+    def _take_stack(self, tensors: dict[str, Stored], weight: str) -> PackedStack:
+        codes = tensors.pop(weight)
+        scale = take_scale(tensors, f"{weight}_weight_scale", codes)
+        if codes.dtype != "U8" or len(codes.shape) != 3:
+            raise ValueError(f"{codes} must be U8 [experts, in/2, out], got {codes.header}")
+        experts, half_k, rows = codes.shape
+        for name, format in FORMATS.items():
+            fits = scale.shape == (experts, 2 * half_k / format.block_size, rows)
+            if fits and scale.dtype in SCALE_DTYPES[name]:
+                break
+        else:
+            raise ValueError(
+                f"{scale} must have a scale for each block of {codes.header} along its second "
+                f"dimension, got {scale.header}"
+            )
+        global_scale = input_global_scale = None
+        if format is NVFP4:
+            global_scale = take_scale(tensors, f"{weight}_{self.weight_global_scale}", codes)
+            check_one_float(global_scale)
+            input_global_scale = tensors.pop(f"{weight}_{self.input_global_scale}", None)
+        return PackedStack(
+            format,
+            codes,
+            scale,
+            global_scale,
+            input_global_scale,
+            is_high_nibble_first=self.is_high_nibble_first,
+            is_transposed=True,
+        )

@@ -1,0 +1,177 @@
+"""Swaps a model's float linear layers and experts for packed ones."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import Module
+
+from torch_fp4 import _checks
+from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._models.fusion import sibling_groups
+from torch_fp4._models.selection import Selection, holds_float_experts, is_linear, select
+from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
+from torch_fp4.nn._experts import (
+    check_finite_experts,
+    empty_like,
+    quantize_experts,
+    say_that_experts_are_weight_only,
+)
+from torch_fp4.nn._float_experts import FloatExperts
+from torch_fp4.nn._linear import Linear, float_weight, replacement_for
+from torch_fp4.nn._packed import check_finite
+
+_logger = logging.getLogger("torch_fp4")
+_MOST_NAMES_SPELT_OUT = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of `quantize_model`. Quantising a checkpoint as it loads follows them too."""
+
+    format: str
+    rule: str | None
+    quantize_x: bool
+    skip: tuple[str, ...]
+    share_global_scales: bool
+
+    @classmethod
+    def of(
+        cls,
+        format: str,
+        rule: str | None,
+        quantize_x: bool,
+        skip: str | Iterable[str],
+        share_global_scales: bool,
+    ) -> "Recipe":
+        parsed = _checks.parse_format(format)
+        if rule is not None:
+            _checks.check_choice("rule", rule, parsed.rules, f" for {format}")
+        patterns = (skip,) if isinstance(skip, str) else tuple(skip)
+        return cls(format, rule, quantize_x, patterns, share_global_scales)
+
+    def select(self, model: Module) -> Selection:
+        return select(model, FORMATS[self.format], self.skip)
+
+    def groups(self, model: Module, chosen: Iterable[str]) -> list[list[str]]:
+        """The names of the modules that are packed together, to get one global scale."""
+        groups = {name: [name] for name in chosen}
+        if self.share_global_scales and self.format == NVFP4.name:
+            for _, names in sibling_groups(model):
+                if all(name in groups for name in names) and _can_stack(model, names):
+                    groups[names[0]] = [groups.pop(name)[0] for name in names]
+        return list(groups.values())
+
+    def pack(self, floats: Sequence[Module]) -> Sequence[Module]:
+        """The replacements of one group's modules."""
+        if not is_linear(floats[0]):
+            source = FloatExperts.of(floats[0])
+            experts = quantize_experts(source, self.format, self.rule, self.share_global_scales)
+            return [experts.train(floats[0].training)]
+        layers = _quantize_together(floats, self.format, self.rule)
+        for layer in layers:
+            layer.quantize_x = self.quantize_x
+        return layers
+
+
+def quantize_in_place(model: Module, recipe: Recipe, progress: bool) -> None:
+    if is_linear(model):
+        raise ValueError("a single layer cannot be replaced in place; use nn.Linear.from_float")
+    if holds_float_experts("", model):
+        raise ValueError("a single module cannot be replaced in place; use nn.Experts.from_float")
+    selection = recipe.select(model)
+    # Every refusal comes before the first change.
+    for name in selection.chosen:
+        check_finite_weights(name, model.get_submodule(name))
+
+    groups = recipe.groups(model, selection.chosen)
+    for names in _with_bar(groups) if progress else groups:
+        packed = recipe.pack([model.get_submodule(name) for name in names])
+        for name, module in zip(names, packed, strict=True):
+            for alias in selection.chosen[name]:
+                model.set_submodule(alias, module)
+
+    if selection.chosen:
+        leave_float_fast_paths(model)
+    report(selection)
+    if recipe.quantize_x:
+        say_that_experts_are_weight_only(model)
+
+
+def placeholder_for(module: Module, format: str, quantize_x: bool) -> Module:
+    """The packed twin of a float linear layer or of float experts, on the meta device."""
+    if not is_linear(module):
+        return empty_like(FloatExperts.of(module), format, "meta")
+    weight = float_weight(module)
+    out_features, in_features = weight.shape
+    return Linear(
+        in_features,
+        out_features,
+        bias=module.bias is not None,
+        format=format,
+        quantize_x=quantize_x,
+        device="meta",
+        dtype=weight.dtype,
+    )
+
+
+def check_finite_weights(name: str, module: Module) -> None:
+    if is_linear(module):
+        check_finite(f"{name}.weight", float_weight(module))
+    else:
+        check_finite_experts(name, FloatExperts.of(module))
+
+
+def leave_float_fast_paths(model: Module) -> None:
+    """torch's fast paths for these two pass the weights to a float kernel."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, torch.nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def report(selection: Selection) -> None:
+    for reason, names in describe_by_reason(selection.reasons):
+        _logger.warning("Not quantised (%s): %s", reason, names)
+    if not selection.chosen:
+        _logger.warning("No layer of the model was quantised")
+
+
+def describe_by_reason(reasons: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each reason, and its layers in few words."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names_by_reason.setdefault(reason, []).append(name)
+    for reason, names in names_by_reason.items():
+        if len(names) > _MOST_NAMES_SPELT_OUT:
+            patterns = dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)
+            names = [f"{len(names)} layers among {', '.join(patterns)}"]
+        yield reason, ", ".join(names)
+
+
+def _with_bar(groups: Iterable[list[str]]) -> Iterator[list[str]]:
+    from tqdm import tqdm
+
+    yield from tqdm(groups, "Quantising", unit="layer")
+
+
+def _can_stack(model: Module, names: list[str]) -> bool:
+    weights = [float_weight(model.get_submodule(name)) for name in names]
+    return len({(weight.shape[1], weight.device) for weight in weights}) == 1
+
+
+def _quantize_together(layers: Sequence[Module], format: str, rule: str | None) -> list[Linear]:
+    weights = [float_weight(layer) for layer in layers]
+    if len(layers) == 1:
+        return [replacement_for(layers[0], quantize(weights[0], format, rule=rule))]
+    # The weights' extremes give the same global scale as all of them would, with no copy.
+    extremes = [each.float() for weight in weights if weight.numel() for each in weight.aminmax()]
+    shared = nvfp4_global_scale(torch.stack(extremes), rule)
+    replacements = []
+    for layer, weight in zip(layers, weights, strict=True):
+        codes, scale = torch.ops.fp4.quantize(weight, format, shared, rule=rule)
+        replacements.append(replacement_for(layer, Quantized(codes, scale, shared.clone(), format)))
+    return replacements

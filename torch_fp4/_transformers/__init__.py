@@ -1,0 +1,1 @@
+"""The names that pickled models of format version 1 hold."""

@@ -1,0 +1,108 @@
+"""The functions that take or give a whole model. They import transformers only to serve it."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from torch_fp4._models.quantization import Recipe, quantize_in_place
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor.parallel import ParallelStyle
+    from transformers import PreTrainedModel
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def quantize_model(
+    model: _Model,
+    format: str,
+    *,
+    rule: str | None = "search",
+    quantize_x: bool = False,
+    skip: str | Iterable[str] = (),
+    share_global_scales: bool = False,
+    progress: bool = False,
+) -> _Model:
+    """Replace the linear layers and experts of `model` by packed ones, in place, and return it.
+
+    The output head, routers and layers that cannot be packed stay as they are, and the logger
+    "torch_fp4" says which and why. `skip` names more: "down_proj", "layers.0" or "layers.*.mlp".
+    `share_global_scales` gives q/k/v one NVFP4 global scale and gate/up another, as vLLM expects.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
+    quantize_in_place(model, recipe, progress)
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling and isinstance(model, modeling.PreTrainedModel):
+        from torch_fp4.integrations._transformers.quantizer import attach_quantizer
+
+        attach_quantizer(model)
+    return model
+
+
+def from_pretrained(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int = "cpu",
+    quantize_x: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    device_mesh: "DeviceMesh | None" = None,
+    parallel_plan: "Mapping[str, ParallelStyle] | None" = None,
+    **options: Any,
+) -> "PreTrainedModel":
+    """Load an FP4 checkpoint as a transformers model in eval mode, whose weights stay packed.
+
+    It reads gpt-oss, and what ModelOpt, compressed-tensors and Quark write. `dtype` is that of the
+    activations and of the layers that are not packed; by default the config's. The model is
+    weight-only whatever the checkpoint declares, unless `quantize_x` asks for W4A4 in its dense
+    layers. `options` are those of transformers' `from_pretrained`, such as `device_map`.
+
+    With `device_mesh` and `parallel_plan`, as for `parallelize_module`, each rank copies only its
+    own part of the planned layers from the files.
+    """
+    from torch_fp4.integrations._transformers import loading
+
+    return loading.from_pretrained(
+        folder_or_hub_id,
+        dtype=dtype,
+        device=device,
+        quantize_x=quantize_x,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        device_mesh=device_mesh,
+        parallel_plan=parallel_plan,
+        **options,
+    )
+
+
+def save_pretrained(
+    model: torch.nn.Module, folder: str | os.PathLike[str], *, overwrite: bool = False
+) -> None:
+    """Save a transformers model with packed layers, in compressed-tensors' format or gpt-oss's.
+
+    `folder` is new or empty. With `overwrite`, a checkpoint in it is replaced and other files
+    stay. If the save fails or is interrupted, the folder is as it was.
+    """
+    from torch_fp4.integrations._transformers import saving
+
+    saving.save_model(model, folder, overwrite)
+
+
+def prepare_for_generation(model: _Model) -> _Model:
+    """Make a transformers model's own `generate` fast, in place, and return the model.
+
+    This is for inference: it calls `fuse_projections`. On a GPU, `generate` then replays each
+    decoding step as a CUDA graph. A model or a call that this does not cover gets the usual
+    `generate`, and the reason is logged once.
+    """
+    from torch_fp4.integrations._transformers import generation
+
+    generation.prepare(model)
+    return model

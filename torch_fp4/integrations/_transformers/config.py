@@ -1,0 +1,71 @@
+"""What is asked of the quantiser."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers.quantizers.auto import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from torch_fp4._checkpoints.checkpoint import Checkpoint
+from torch_fp4._models.quantization import Recipe
+
+METHOD = "torch_fp4"
+
+
+@register_quantization_config(METHOD)
+class Fp4Config(QuantizationConfigMixin):
+    """As `quantization_config`, quantises a float checkpoint while it loads, a layer at a time.
+
+    The options are those of `quantize_model`, and so are the bytes. A checkpoint that is FP4
+    already loads as it is stored, and only `quantize_x` applies to it.
+    """
+
+    quant_method = METHOD  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        format: str = "nvfp4",
+        *,
+        rule: str | None = "search",
+        quantize_x: bool = False,
+        skip: str | Iterable[str] = (),
+        share_global_scales: bool = False,
+    ) -> None:
+        recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
+        vars(self).update(dataclasses.asdict(recipe))
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        options = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(options, *args, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD, **vars(self)}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fp4Config) and self.to_dict() == other.to_dict()
+
+
+@dataclasses.dataclass(repr=False)
+class Request(QuantizationConfigMixin):
+    """A load in full. With an `Fp4Config`, all but the recipe comes from transformers."""
+
+    quant_method: Any = METHOD
+    recipe: Recipe | None = None  # for a float checkpoint
+    quantize_x: bool = False
+    checkpoint: Checkpoint | None = None  # by default, the files that transformers has found
+    device: torch.device | None = None  # of the packed modules; by default, the device map's
+    quantizing_device: torch.device | None = None  # by default, each module's own
+    defers_experts: bool = False  # until the model is split, so that a rank reads only its own
+
+    @classmethod
+    def of(cls, config: "Fp4Config | Request") -> "Request":
+        if isinstance(config, Request):
+            return config
+        recipe = Recipe.of(**vars(config))
+        return cls(recipe=recipe, quantize_x=recipe.quantize_x)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}

@@ -1,0 +1,37 @@
+"""From an empty model and a checkpoint to the sources of its packed modules. Nothing is read."""
+
+from transformers import PreTrainedModel
+
+from torch_fp4._checkpoints.checkpoint import Checkpoint
+from torch_fp4.integrations._transformers.config import Request
+from torch_fp4.integrations._transformers.fit import check_complete, check_plain_tensors
+from torch_fp4.integrations._transformers.float_layers import place_float_layers
+from torch_fp4.integrations._transformers.packed_layers import place_packed_layers
+from torch_fp4.integrations._transformers.renaming import Renaming
+from torch_fp4.integrations._transformers.sources import Source
+
+
+def plan_loading(model: PreTrainedModel, checkpoint: Checkpoint, request: Request) -> list[Source]:
+    """Swaps in the packed modules, and refuses a checkpoint that would not fill the model."""
+    checkpoint.check_supported()
+    renaming = Renaming(model)
+    destinations = renaming.destinations(checkpoint.plain)
+
+    sources = []
+    if checkpoint.convention:
+        sources = place_packed_layers(model, checkpoint, renaming, request)
+        if sources:  # or transformers would list each of these as unexpected
+            sources[0].stored.extend(checkpoint.unused.values())
+    elif request.recipe:
+        device = request.quantizing_device
+        sources = place_float_layers(model, checkpoint, destinations, request.recipe, device)
+
+    claimed = {stored.name for source in sources for stored in source.stored}
+    filled = [name for source in sources for name in source.targets]
+    others = {name: to for name, to in destinations.items() if name not in claimed}
+    plain = [name for destination in others.values() for name in destination.names]
+    if twice := set(filled).intersection(plain):
+        raise ValueError(f"{checkpoint.name} has {min(twice)} both packed and in float")
+    check_plain_tensors(model, checkpoint, others)
+    check_complete(model, checkpoint.name, filled + plain)
+    return sources
