@@ -11,6 +11,7 @@ from torch_fp4._whole_models import (
     quantize_model,
     save_pretrained,
 )
+from torch_fp4.integrations import _guards  # noqa: F401
 
 __all__ = [
     "Quantized",

@@ -29,7 +29,7 @@ def values_of(layer):
 
 
 def assert_is_product(actual, x, layer):
-    """Each row within a share of its own size, so that a small row counts as much as a large one."""
+    """The tolerance is a share of each row's own size, so that a small row counts too."""
     expected = F.linear(x.double(), values_of(layer).double(), layer.bias.double())
     size = expected.square().mean(-1, keepdim=True).sqrt()
     assert actual.shape == expected.shape
