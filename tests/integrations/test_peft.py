@@ -77,7 +77,9 @@ def test_each_method_gives_the_twins_logits_or_is_refused(kind, settings):
     config = kind(target_modules=TARGETS, **settings)
     model = outcome(lambda: trained(packed, config))
     if isinstance(model, Exception):
-        assert f"{kind.__name__.removesuffix('Config')} needs the float weight" in str(model)
+        name = kind.__name__.removesuffix("Config")
+        # FRoD reads the weights before PEFT has chosen its targets.
+        assert ("not numbers" if name == "Frod" else f"{name} needs the float weight") in str(model)
         return
     twin = trained(twin, config)
     assert_same_logits(model, twin)
@@ -105,6 +107,12 @@ def test_variants_of_lora_that_read_the_weight(settings, name):
     )
     config = peft.LoraConfig(**settings | {"target_modules": ["v_proj"]})
     assert_same_logits(trained(packed, config), trained(twin, config))
+
+
+@pytest.mark.skipif(not hasattr(peft.tuners.lora.config, "KasaConfig"), reason="PEFT has no KaSA")
+def test_kasa_which_would_rewrite_the_codes():
+    config = peft.LoraConfig(kasa_config=peft.tuners.lora.config.KasaConfig())
+    assert_refused(quantize_model(llama(), "nvfp4"), config, "KaSA needs the float weight")
 
 
 def test_a_second_adapter_is_checked_too():

@@ -33,6 +33,7 @@ MISUSES = {
     "scale_and_cast_back": lambda layer: (layer.weight.float() * 0.5).to(torch.uint8),
     "rotate_in_uint8": lambda layer: torch.eye(8).byte() @ layer.weight,
     "multiply": lambda layer: F.linear(torch.ones(32), layer.weight.float()),
+    "low_rank": lambda layer: torch.linalg.svd(layer.weight.float()).Vh[:8].to(torch.uint8),
     "norm": lambda layer: torch.linalg.norm(layer.weight),
     "copy_floats": lambda layer: layer.weight.copy_(torch.rand(8, 32)),
     "copy_negatives": lambda layer: layer.weight.copy_(-torch.ones(8, 32)),
@@ -118,6 +119,17 @@ def test_programs_that_mean_bytes():
     assert_all(layer.weight[2:], UNIT_CODES)
     assert (layer.weight.view(torch.uint8) * torch.ones(8, 1))[0, 0] == 0x44
     assert layer.weight.numpy()[0, 0] == 0x44
+
+
+def test_a_layer_made_in_inference_mode():
+    with torch.inference_mode():
+        layer, x = random_layer(), torch.randn(2, 64)
+        expected = layer(x)
+    twin = random_layer()
+    twin.load_state_dict(layer.state_dict())
+    with torch.no_grad():
+        for each in (layer, twin, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+            assert_equal(each(x), expected)
 
 
 def test_files_hold_torchs_own_types():

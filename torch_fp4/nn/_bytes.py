@@ -22,7 +22,8 @@ _KEEP_BYTES = {
 }
 # These only describe the bytes, reinterpret them, or make a new tensor beside them.
 _IGNORE_VALUES = {
-    *("shape", "size", "stride", "device", "dtype", "data_ptr", "view"),
+    *("shape", "size", "stride", "numel", "device", "dtype", "data_ptr", "grad", "requires_grad"),
+    *("view", "is_floating_point"),
     *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
 # Code that casts its own factor to the weight's dtype gets here with integers alone.
@@ -128,7 +129,9 @@ def _checked(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
         if type(error) not in (RuntimeError, NotImplementedError):
             raise
         raise PackedBytesError(f"{name} failed on packed bytes: {error}") from error
-    return _marked(name, result, operands) if type(result) is Tensor else result
+    if type(result[0] if isinstance(result, tuple) and result else result) is not Tensor:
+        return result
+    return tree_map_only(Tensor, lambda each: _marked(name, each, operands), result)
 
 
 def _holds(values: list[Any], kind: type[Bytes]) -> bool:

@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 
 from torch_fp4._formats import FORMATS
 from torch_fp4.nn import Linear
+from torch_fp4.nn._bytes import plain
 from torch_fp4.parallel._layers import (
     BlockWindow,
     all_outputs,
@@ -44,7 +45,7 @@ def replace_state(
 ) -> None:
     """Each tensor becomes what `place` makes of it, as the rank `source` has it if there is one."""
     for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-        whole = tensor.detach()
+        whole = plain(tensor).detach()
         if source is not None:
             whole = distribute_tensor(whole, mesh, [Replicate()], src_data_rank=source).to_local()
         placed, is_parameter = place(name, whole), isinstance(tensor, Parameter)

@@ -15,6 +15,7 @@ _METHODS_THAT_READ_THE_WEIGHT = {
     *("ADAMSS", "DEFT", "DELORA", "FROD", "GLORA", "HIRA", "HRA", "LN_TUNING", "LOHA", "LOKR"),
     *("OSF", "PACA", "PEANUT", "PSOFT", "SHIRA", "SUPERTUNING", "TINYLORA", "UNILORA"),
 }
+_OPTIONS_THAT_READ_THE_WEIGHT = {"use_dora": "DoRA", "use_bdlora": "BD-LoRA", "kasa_config": "KaSA"}
 _STARTS_THAT_READ_THE_WEIGHT = {
     "astra": "Astra",
     "corda": "CorDA",
@@ -99,8 +100,9 @@ def _check_targets(
 
 
 def _method_that_reads_the_weight(config: Any) -> str | None:
-    if getattr(config, "use_dora", False):
-        return "DoRA"
+    for option, variant in _OPTIONS_THAT_READ_THE_WEIGHT.items():
+        if getattr(config, option, None):
+            return variant
     start = str(getattr(config, "init_lora_weights", "")).lower().partition("_niter_")[0]
     if start in _STARTS_THAT_READ_THE_WEIGHT:
         return _STARTS_THAT_READ_THE_WEIGHT[start]
