@@ -389,8 +389,11 @@ def check_data_parallelism(mesh, folder):
     """Every rank has the same tokens, so the mean of their gradients is that of one."""
     whole = quantize_model(qwen3_moe().to(mesh.device_type), "nvfp4")
     replicated, sharded = DistributedDataParallel(copy.deepcopy(whole)), copy.deepcopy(whole)
+    # The FSDP2 of torch 2.11 cannot shard integer parameters.
+    integers = {each for each in sharded.parameters() if each.dtype == torch.uint8}
+    ignored = integers if torch.__version__ < (2, 13) else None
     for module in (*sharded.model.layers, sharded):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, ignored_params=ignored)
     tokens = TOKENS.to(mesh.device_type)
     for model in (whole, replicated, sharded):
         model(tokens, labels=tokens).loss.backward()
