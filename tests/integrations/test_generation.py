@@ -15,7 +15,7 @@ from tiny_models import TOKENS, assert_same_logits, gpt2, transformers
 
 import torch_fp4
 from torch_fp4 import prepare_for_generation
-from torch_fp4.integrations._transformers.generation import coverage, decoder
+from torch_fp4.integrations._transformers.generation import coverage, decoder, graphs
 
 PADDED = {
     "input_ids": torch.tensor([[3, 14, 15, 9, 26, 5, 35, 8], [0, 0, 0, 0, 0, 7, 21, 4]]),
@@ -389,3 +389,17 @@ def test_waits_do_not_grow_with_tokens_nor_memory_with_calls(family, monkeypatch
     for length in range(1, 20):
         waits(1 + length % 4, length, 4)
     assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
+
+
+@pytest.mark.cuda
+def test_a_gpu_that_is_full_of_cached_memory(monkeypatch):
+    model, prompt = prepare_for_generation(packed_model().cuda()), TOKENS.cuda()
+    expected = model.generate(prompt, max_new_tokens=9)
+    monkeypatch.setattr(graphs, "_recorders", {})  # so that there is no pool yet
+    torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    share = (torch.cuda.memory_reserved() + 2**20) / torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(share)
+    try:
+        assert torch.equal(model.generate(prompt, max_new_tokens=9), expected)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

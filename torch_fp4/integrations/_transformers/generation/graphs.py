@@ -26,6 +26,13 @@ class _Recorder:
         self._pool_holder: torch.cuda.CUDAGraph | None = None
 
     def record(self, step: Step) -> Step:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._record(step)
+        # During a capture, the allocator cannot give back the memory that the prefill left cached.
+        torch.cuda.empty_cache()
+        return self._record(step)
+
+    def _record(self, step: Step) -> Step:
         if self._pool_holder is None:
             # A pool lives as long as one of its graphs. The first graph also makes state for the
             # random generator, which later ones could not write if inference mode owned it.
