@@ -97,7 +97,6 @@ class Speaker:
         self._cached_tokens: list[int] = []
         self._cache: dict[str, Any] = {}  # under the name that this transformers gives it
 
-    @torch.inference_mode()
     def answer(self, name: str, prompt: list[int], max_new_tokens: int) -> Answer:
         """`name` is what to call the prompt if it is too long."""
         config, length = self._model.config.get_text_config(), len(prompt)

@@ -15,6 +15,7 @@ from transformers.activations import ACT2CLS
 from torch_fp4._models.fusion import FusedPart
 from torch_fp4.integrations._transformers.generation.attention import LayerCache, Settings, attend
 from torch_fp4.nn import Linear
+from torch_fp4.nn._call import call_op
 
 Rotations = dict[str | None, Tensor]  # by the type of layer, or under None if all rotate alike
 
@@ -132,17 +133,17 @@ def _is_weight_only(layer: Any) -> bool:
 
 
 def _norm_product(op: Any, x: Tensor, norm: Any, layer: Linear) -> Tensor:
-    operands = layer.weight, layer.weight_scale, norm.weight, layer.weight_global_scale, layer.bias
-    result: Tensor = op(x, *operands, format=layer.format, **_norm_options(norm))
-    return result
+    codes, scale, global_scale, bias = layer._tensors()
+    options = {"format": layer.format, **_norm_options(norm)}
+    return call_op(op, (x, codes, scale, norm.weight, global_scale, bias), options)
 
 
 def _add_product(residual: Tensor, layer: Any, x: Tensor) -> Tensor:
     if not _is_weight_only(layer):
         return torch.add(residual, layer(x))
-    operands = layer.weight, layer.weight_scale, residual, layer.weight_global_scale, layer.bias
-    result: Tensor = torch.ops.fp4.gemm_add.default(x, *operands, format=layer.format)
-    return result
+    codes, scale, global_scale, bias = layer._tensors()
+    operands = x, codes, scale, residual, global_scale, bias
+    return call_op(torch.ops.fp4.gemm_add.default, operands, {"format": layer.format})
 
 
 def _norm_options(norm: Any) -> dict[str, Any]:
