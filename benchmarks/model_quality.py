@@ -38,7 +38,7 @@ _OPENINGS = (
 _RECIPES: tuple[dict[str, Any], ...] = (
     {"format": "nvfp4", "rule": "max"},
     {"format": "nvfp4", "rule": "search"},
-    {"format": "nvfp4", "rule": "search", "share_global_scales": True},
+    {"format": "nvfp4", "rule": "search", "share_global_scales": False},
     {"format": "nvfp4", "rule": "search", "quantize_x": True},
     {"format": "mxfp4", "rule": "floor"},
     {"format": "mxfp4", "rule": "rceil"},
@@ -89,8 +89,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for recipe in _RECIPES:
         quantized = torch_fp4.quantize_model(copy.deepcopy(model), **recipe)
         divergence, agreement = compare(predictions(quantized, texts, arguments.tokens), expected)
-        name = " ".join(key if value is True else value for key, value in recipe.items())
-        print(f"{name:<34} KL {divergence:.4f}  top-1 {agreement:.1%}", flush=True)
+        name = " ".join(
+            value if isinstance(value, str) else f"{key}={value}" for key, value in recipe.items()
+        )
+        print(f"{name:<40} KL {divergence:.4f}  top-1 {agreement:.1%}", flush=True)
 
 
 if __name__ == "__main__":

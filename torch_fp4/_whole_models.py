@@ -24,14 +24,14 @@ def quantize_model(
     rule: str | None = "search",
     quantize_x: bool = False,
     skip: str | Iterable[str] = (),
-    share_global_scales: bool = False,
+    share_global_scales: bool = True,
     progress: bool = False,
 ) -> _Model:
     """Replace the linear layers and experts of `model` by packed ones, in place, and return it.
 
     The output head, routers and layers that cannot be packed stay as they are, and the logger
     "torch_fp4" says which and why. `skip` names more: "down_proj", "layers.0" or "layers.*.mlp".
-    `share_global_scales` gives q/k/v one NVFP4 global scale and gate/up another, as vLLM expects.
+    `share_global_scales` gives q/k/v one NVFP4 global scale and gate/up another, as vLLM needs.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

@@ -182,8 +182,8 @@ def test_other_checkpoints_are_left_to_transformers(integration, tmp_path):
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
     }
     edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=settings))
-    quantizer = AutoModelForCausalLM.from_pretrained(tmp_path).hf_quantizer
-    assert type(quantizer).__module__.startswith("transformers.")
+    _, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert "lm_head.weight_scale" in report["missing_keys"]  # which compressed-tensors asked for
 
 
 def test_another_librarys_config_stands(integration, tmp_path):

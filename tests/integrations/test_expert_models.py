@@ -66,7 +66,7 @@ def test_a_state_with_float_experts_loads(make, format, caplog):
         model.load_state_dict(state | {down: state[down] / 0})
 
 
-def test_global_scales_are_shared_on_request():
+def test_global_scales_are_shared_or_not():
     apart, shared = (
         quantize_model(qwen3_moe(), "nvfp4", share_global_scales=share).get_submodule(EXPERTS)
         for share in (False, True)
@@ -113,8 +113,8 @@ def test_compressed_tensors_reads_the_experts(make, format, tmp_path):
     stored = load_file(tmp_path / "model.safetensors")
     theirs.load_state_dict({k.replace(name, "0"): v for k, v in stored.items() if name in k})
     compressor.decompress_model(theirs)
-    up = original.get_submodule(EXPERTS).gate_up_proj[2, 32:]
-    expected = quantize(up, format, rule="search").dequantize()
+    gate_up = original.get_submodule(EXPERTS).gate_up_proj[2]
+    expected = quantize(gate_up, format, rule="search").dequantize()[32:]
     torch.testing.assert_close(theirs[0].weight.float(), expected, rtol=0.01, atol=0)
 
 

@@ -162,4 +162,6 @@ def test_quality_measure(source, capsys):
 
     model_quality.main(["--model", str(source), "--tokens", "8"])
     divergences = dict(re.findall(r"(\w.*?) +KL (\S+)", capsys.readouterr().out))
-    assert 0 < float(divergences["nvfp4 search"]) < float(divergences["mxfp4 search quantize_x"])
+    assert (
+        0 < float(divergences["nvfp4 search"]) < float(divergences["mxfp4 search quantize_x=True"])
+    )

@@ -47,7 +47,7 @@ def assert_same_bytes(kind, folder, integration, options, **loading):
         {},
         {"format": "mxfp4", "rule": "floor", "quantize_x": True},
         {"share_global_scales": False, "rule": None},
-        {"share_global_scales": True, "skip": "0"},
+        {"skip": "0"},
     ],
     ids=str,
 )

@@ -96,6 +96,35 @@ def test_w4a4_with_no_input_scale_is_saved_as_weight_only(tmp_path, caplog):
     assert "load them with quantize_x=True" in caplog.text
 
 
+def deepseek():
+    sizes = {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4}
+    config = transformers.DeepseekV3Config(**tiny_models.SIZES | sizes)
+    return transformers.DeepseekV3ForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("make", "skip", "fused"),
+    [
+        (llama, "mlp", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+        (llama, "self_attn", ["mlp.gate_proj", "mlp.up_proj"]),
+        (deepseek, "mlp", ["self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"]),
+        (tiny_models.qwen3_moe, "self_attn", ["mlp.experts.1.gate_proj", "mlp.experts.1.up_proj"]),
+    ],
+)
+def test_what_vllm_fuses_has_one_global_scale(make, skip, fused, tmp_path, caplog):
+    def distinct_scales(**options):
+        save_pretrained(
+            quantize_model(make(), "nvfp4", skip=skip, **options), tmp_path, overwrite=True
+        )
+        stored = load_file(tmp_path / "model.safetensors")
+        return len({float(stored[f"model.layers.0.{name}.weight_global_scale"]) for name in fused})
+
+    assert distinct_scales() == 1
+    assert "vLLM" not in caplog.text
+    assert distinct_scales(share_global_scales=False) == len(fused)
+    assert "vLLM will give wrong results" in caplog.text
+
+
 @each_format
 def test_a_fused_model_is_saved_unfused(format, tmp_path, device):
     model = quantize_model(llama(attention_bias=True).to(device), format)

@@ -109,7 +109,7 @@ def test_t5_which_casts_x_to_a_weights_dtype():
 
 def test_shared_global_scales():
     original = llama()
-    model = quantize_model(copy.deepcopy(original), "nvfp4", rule="max", share_global_scales=True)
+    model = quantize_model(copy.deepcopy(original), "nvfp4", rule="max")
     for group in (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"], ["o_proj"]):
         names = [name for name in packed_names(model)[:7] if name.rpartition(".")[2] in group]
         weights = [original.get_submodule(name).weight for name in names]

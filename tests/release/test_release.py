@@ -102,6 +102,10 @@ def takes_every_call(now, then):
 
 def test_signatures():
     now = interface.signatures()
+    # The one default that has changed. Without it, vLLM gave wrong results from saved models.
+    shared = ["share_global_scales", "KEYWORD_ONLY"]
+    parameters = now["torch_fp4.quantize_model"]
+    parameters[parameters.index([*shared, "True"])] = [*shared, "False"]
     released = RELEASED["signatures"].items()
     assert not [name for name, then in released if not takes_every_call(now.get(name, []), then)]
     assert now.keys() >= RELEASED["signatures"].keys()

@@ -23,6 +23,12 @@ SIZES = {
     "initializer_range": 0.2,
 }
 WORDS = ["unknown", "start", "end", "é", *(f"w{n}" for n in range(4, SIZES["vocab_size"]))]
+FUSED_WITH = {
+    "k_proj": "q_proj",
+    "v_proj": "q_proj",
+    "up_proj": "gate_proj",
+    "kv_a_proj_with_mqa": "q_a_proj",
+}
 TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5, 35, 8]])
 
 
@@ -100,22 +106,28 @@ def packed_names(model):
 
 
 def matrices_of(layer):
-    """Views, each [out, in]."""
+    """Views, each [out, in]. An expert's gate and up are one."""
     if hasattr(layer, "weight"):
         return [layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T]
     if type(layer).__name__ == "GptOssExperts":
-        both = layer.gate_up_proj.mT
-        return [*both[:, ::2], *both[:, 1::2], *layer.down_proj.mT]
-    return [*(half for both in layer.gate_up_proj for half in both.chunk(2)), *layer.down_proj]
+        return [*layer.gate_up_proj.mT, *layer.down_proj.mT]
+    return [*layer.gate_up_proj, *layer.down_proj]
 
 
 @torch.no_grad()
 def rounded_copy(model, names, format, rule="search"):
     """A float model in which the named layers hold the values that quantising gives them."""
-    model = copy.deepcopy(model)
-    for layer in map(model.get_submodule, names):
-        for weight in matrices_of(layer):
-            weight.copy_(torch_fp4.quantize(weight, format, rule=rule).dequantize())
+    model, groups = copy.deepcopy(model), {}
+    for name in names:
+        fused = [FUSED_WITH.get(part, part) for part in name.split(".")]
+        for index, weight in enumerate(matrices_of(model.get_submodule(name))):
+            groups.setdefault((*fused, index, weight.shape[1]), []).append(weight)
+    for weights in groups.values():
+        rounded = torch_fp4.quantize(torch.cat(weights), format, rule=rule).dequantize()
+        for weight, rows in zip(
+            weights, rounded.split([len(each) for each in weights]), strict=True
+        ):
+            weight.copy_(rows)
     return model
 
 

@@ -31,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--share-global-scales",
-        action="store_true",
-        help="one NVFP4 global scale for q/k/v and one for gate/up, as vLLM expects",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="one NVFP4 global scale for q/k/v and one for gate/up, as vLLM needs",
     )
     parser.add_argument(
         "--device", type=shared.device, help="where to quantise; default: a GPU if there is one"

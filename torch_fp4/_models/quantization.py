@@ -10,7 +10,6 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FORMATS, NVFP4
-from torch_fp4._models.fusion import sibling_groups
 from torch_fp4._models.selection import Selection, holds_float_experts, is_linear, select
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
 from torch_fp4.nn._experts import (
@@ -25,6 +24,14 @@ from torch_fp4.nn._packed import check_finite
 
 _logger = logging.getLogger("torch_fp4")
 _MOST_NAMES_SPELT_OUT = 8
+_FUSED_BY_ENGINES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 
 
 @dataclass(frozen=True)
@@ -59,9 +66,14 @@ class Recipe:
         """The names of the modules that are packed together, to get one global scale."""
         groups = {name: [name] for name in chosen}
         if self.share_global_scales and self.format == NVFP4.name:
-            for _, names in sibling_groups(model):
-                if all(name in groups for name in names) and _can_stack(model, names):
-                    groups[names[0]] = [groups.pop(name)[0] for name in names]
+            layers = {name: model.get_submodule(name) for name in groups}
+            widths = {
+                name: float_weight(each).shape[1]
+                for name, each in layers.items()
+                if is_linear(each)
+            }
+            for first, *others in fused_by_engines(widths):
+                groups[first] += [groups.pop(name)[0] for name in others]
         return list(groups.values())
 
     def pack(self, floats: Sequence[Module]) -> Sequence[Module]:
@@ -74,6 +86,17 @@ class Recipe:
         for layer in layers:
             layer.quantize_x = self.quantize_x
         return layers
+
+
+def fused_by_engines(in_features: Mapping[str, int]) -> list[list[str]]:
+    """Among these layers, the siblings that a serving engine runs as one, with one global scale."""
+    groups: dict[tuple[object, ...], list[str]] = {}
+    for name, width in in_features.items():
+        parent, _, own_name = name.rpartition(".")
+        for family in _FUSED_BY_ENGINES:
+            if own_name in family:
+                groups.setdefault((parent, family, width), []).append(name)
+    return [names for names in groups.values() if len(names) > 1]
 
 
 def quantize_in_place(model: Module, recipe: Recipe, progress: bool) -> None:
@@ -158,20 +181,18 @@ def _with_bar(groups: Iterable[list[str]]) -> Iterator[list[str]]:
     yield from tqdm(groups, "Quantising", unit="layer")
 
 
-def _can_stack(model: Module, names: list[str]) -> bool:
-    weights = [float_weight(model.get_submodule(name)) for name in names]
-    return len({(weight.shape[1], weight.device) for weight in weights}) == 1
-
-
 def _quantize_together(layers: Sequence[Module], format: str, rule: str | None) -> list[Linear]:
     weights = [float_weight(layer) for layer in layers]
     if len(layers) == 1:
         return [replacement_for(layers[0], quantize(weights[0], format, rule=rule))]
     # The weights' extremes give the same global scale as all of them would, with no copy.
-    extremes = [each.float() for weight in weights if weight.numel() for each in weight.aminmax()]
-    shared = nvfp4_global_scale(torch.stack(extremes), rule)
-    replacements = []
+    extremes = weights[0].new_zeros(2 * len(weights), dtype=torch.float32)
+    for slot, weight in zip(extremes.view(-1, 2), weights, strict=True):
+        if weight.numel():
+            slot.copy_(torch.stack(weight.aminmax()))
+    replacements, shared = [], nvfp4_global_scale(extremes, rule)
     for layer, weight in zip(layers, weights, strict=True):
-        codes, scale = torch.ops.fp4.quantize(weight, format, shared, rule=rule)
-        replacements.append(replacement_for(layer, Quantized(codes, scale, shared.clone(), format)))
+        global_scale = shared.to(weight.device, copy=True)
+        codes, scale = torch.ops.fp4.quantize(weight, format, global_scale, rule=rule)
+        replacements.append(replacement_for(layer, Quantized(codes, scale, global_scale, format)))
     return replacements

@@ -161,7 +161,7 @@ class Experts(Module):
         if source := FloatExperts.take(state_dict, prefix, sizes, self._gate()):
             name = prefix.removesuffix(".") or "experts"
             check_finite_experts(name, source)
-            packed = quantize_experts(source, self.format, "search", share_global_scales=False)
+            packed = quantize_experts(source, self.format, "search", share_global_scales=True)
             state_dict.update(packed.state_dict(prefix=prefix))
             _logger.warning(
                 "Quantised the float weights of %s to load them; "

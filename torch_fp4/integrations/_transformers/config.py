@@ -31,7 +31,7 @@ class Fp4Config(QuantizationConfigMixin):
         rule: str | None = "search",
         quantize_x: bool = False,
         skip: str | Iterable[str] = (),
-        share_global_scales: bool = False,
+        share_global_scales: bool = True,
     ) -> None:
         recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
         vars(self).update(dataclasses.asdict(recipe))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch_fp4._checkpoints.exporters import compressed_tensors, gpt_oss
 from torch_fp4._checkpoints.exporters.compressed_tensors import Group
 from torch_fp4._formats import MXFP4, NVFP4
 from torch_fp4._models.fusion import FusedPart
+from torch_fp4._models.quantization import fused_by_engines
 from torch_fp4._models.selection import holds_float_experts, is_linear
 from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._transformers.renaming import Renaming
@@ -130,10 +132,31 @@ def export_settings(model: PreTrainedModel) -> dict[str, Any]:
             "load them with quantize_x=True to run them as they run now"
         )
 
+    if unshared := next(_with_unshared_global_scales(layers, packed_experts(model)), None):
+        _logger.warning(
+            "vLLM will give wrong results from this checkpoint, as it keeps one global scale for "
+            "layers that it fuses, and %s have several; quantise with share_global_scales=True",
+            unshared,
+        )
+
     # Readers take "Linear" to cover experts as well.
     if len(targets) == 1 and not float_experts:
         targets = {group: ["Linear"] for group in targets}
     return compressed_tensors.settings_of(targets, ignore=float_layers)
+
+
+def _with_unshared_global_scales(
+    layers: dict[str, Linear], experts: dict[str, Experts]
+) -> Iterator[str]:
+    scales = {name: each.weight_global_scale for name, each in layers.items()}
+    widths = {name: layers[name].in_features for name in layers if scales[name] is not None}
+    for names in fused_by_engines(widths):
+        if len({float(scales[name].max()) for name in names}) > 1:  # type: ignore[union-attr]
+            yield " and ".join(names)
+    for name, module in experts.items():
+        rows = module.gate_up.weight_global_scale
+        if rows is not None and (rows != rows[:, :1]).any():
+            yield f"the gate and up projections of {name}"
 
 
 def _is_float_layer(module: Module) -> bool:
