@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from torch_fp4._models.quantization import Recipe, quantize_in_place
+from torch_fp4._models.quantization import Placement, Recipe, quantize_in_place
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -36,7 +36,12 @@ def quantize_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
-    quantize_in_place(model, recipe, progress)
+    placement = Placement()
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):
+        from torch_fp4.integrations._accelerate import Dispatched
+
+        placement = Dispatched()
+    quantize_in_place(model, recipe, placement, progress)
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling and isinstance(model, modeling.PreTrainedModel):
         from torch_fp4.integrations._transformers.quantizer import attach_quantizer

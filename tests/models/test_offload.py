@@ -39,3 +39,15 @@ def test_an_offloaded_model_gives_its_twins_logits(make, format, offload, device
     for _ in range(2):
         torch.testing.assert_close(model(TOKENS).logits.cpu(), expected, rtol=1e-3, atol=1e-3)
         assert all(each.is_meta for each in model.model.layers[0].parameters())
+
+
+@pytest.mark.parametrize("offload", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("make", [llama, qwen3_moe, gpt_oss])
+@torch.no_grad()
+def test_quantising_an_offloaded_model(make, offload, device, tmp_path):
+    model = make()
+    expected = quantize_model(copy.deepcopy(model), "nvfp4")
+    offload(model, tmp_path, 0 if device == "cuda" else "cpu")
+    assert packed_names(quantize_model(model, "nvfp4")) == packed_names(expected)
+    torch.testing.assert_close(model(TOKENS).logits.cpu(), logits(expected), rtol=1e-3, atol=1e-3)
+    assert all(each.is_meta for each in model.model.layers[0].parameters())

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -99,22 +100,39 @@ def fused_by_engines(in_features: Mapping[str, int]) -> list[list[str]]:
     return [names for names in groups.values() if len(names) > 1]
 
 
-def quantize_in_place(model: Module, recipe: Recipe, progress: bool) -> None:
+class Placement:
+    """Where a model's weights are. Here they are simply in their modules."""
+
+    def select(self, model: Module, recipe: Recipe) -> Selection:
+        return recipe.select(model)
+
+    def at_hand(self, modules: Sequence[Module]) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def inherit(self, packed: Module, original: Module) -> None:
+        pass
+
+
+def quantize_in_place(model: Module, recipe: Recipe, placement: Placement, progress: bool) -> None:
     if is_linear(model):
         raise ValueError("a single layer cannot be replaced in place; use nn.Linear.from_float")
     if holds_float_experts("", model):
         raise ValueError("a single module cannot be replaced in place; use nn.Experts.from_float")
-    selection = recipe.select(model)
+    selection = placement.select(model, recipe)
     # Every refusal comes before the first change.
     for name in selection.chosen:
-        check_finite_weights(name, model.get_submodule(name))
+        with placement.at_hand([model.get_submodule(name)]):
+            check_finite_weights(name, model.get_submodule(name))
 
     groups = recipe.groups(model, selection.chosen)
     for names in _with_bar(groups) if progress else groups:
-        packed = recipe.pack([model.get_submodule(name) for name in names])
-        for name, module in zip(names, packed, strict=True):
+        floats = [model.get_submodule(name) for name in names]
+        with placement.at_hand(floats):
+            replacements = recipe.pack(floats)
+        for name, original, packed in zip(names, floats, replacements, strict=True):
+            placement.inherit(packed, original)
             for alias in selection.chosen[name]:
-                model.set_submodule(alias, module)
+                model.set_submodule(alias, packed)
 
     if selection.chosen:
         leave_float_fast_paths(model)
