@@ -11,6 +11,7 @@ import torch
 from tiny_models import (
     WORDS,
     assert_same_logits,
+    edit_json,
     files_in,
     gpt_oss,
     llama,
@@ -70,6 +71,18 @@ def test_experts(make, cli):
     assert (status, "on cpu, mxfp4" in err) == (0, True)
     expected = quantize_model(original, "mxfp4", skip="self_attn")
     assert out.split() == continuation(expected, "w5", 3)
+
+
+def test_overwriting_leaves_nothing_of_the_earlier_tokenizer(cli):
+    assert cli("quantize float out")[0] == 0
+    Path("out/notes.txt").write_text("mine")
+    Path("out/additional_chat_templates").mkdir()
+    Path("out/additional_chat_templates/tools.jinja").write_text("old")
+    Path("float/chat_template.jinja").unlink()
+    edit_json(Path("float/tokenizer_config.json"), lambda each: each.update(chat_template="new"))
+    assert cli("quantize float out --overwrite")[0] == 0
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == "new"
+    assert Path("out/notes.txt").read_text() == "mine"
 
 
 def test_quantize_on_a_device(cli, device):

@@ -1,5 +1,6 @@
 """`save_pretrained`: what it writes, who can read that, and what an interruption leaves."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import tiny_models
 import torch
 from safetensors.torch import load_file
 from tiny_models import assert_same_logits, files_in, llama, logits, packed_names, transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from vocabulary import assert_equal, each_format
 
 from torch_fp4 import from_pretrained, fuse_projections, quantize_model, save_pretrained
@@ -216,6 +218,98 @@ def test_refusals_write_nothing(tmp_path):
     with pytest.raises(ValueError, match=r"1\.mlp\.up_proj\.weight_global_scale differs by row"):
         save_pretrained(model, tmp_path)
     assert files_in(tmp_path) == {}
+
+
+def save_by_method(model, folder, overwrite=True):
+    model.save_pretrained(folder)
+
+
+each_way = pytest.mark.parametrize("save", [save_pretrained, save_by_method])
+
+
+@each_way
+@pytest.mark.parametrize("part", ["model", "model.layers.1"])
+def test_a_model_of_which_a_part_was_quantised(save, part, tmp_path):
+    model = tiny_models.mixtral()
+    quantize_model(model.get_submodule(part), "nvfp4")
+    save(model, tmp_path)
+    assert_same_state(from_pretrained(tmp_path), model)
+
+
+@each_way
+@pytest.mark.parametrize("wrap", [torch.compile, checkpoint_wrapper])
+@pytest.mark.parametrize("part", ["model.layers.1", "model.layers.1.self_attn.o_proj"])
+def test_a_model_with_a_wrapped_part(save, wrap, part, tmp_path):
+    model = quantize_model(tiny_models.qwen3_moe(), "nvfp4")
+    expected = copy.deepcopy(model)
+    model.set_submodule(part, wrap(model.get_submodule(part)))
+    save(model, tmp_path)
+    assert_same_state(from_pretrained(tmp_path), expected)
+
+
+@each_way
+def test_a_family_whose_renamings_do_not_reverse(save, tmp_path):
+    if not hasattr(transformers, "HYV4Config"):
+        pytest.skip("this transformers has no HYV4")
+    sizes = {"q_lora_rank": 32, "kv_lora_rank": 32, "moe_intermediate_size": 32}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+    config = transformers.HYV4Config(**tiny_models.SIZES | sizes | tokens, n_routed_experts=8)
+    model = quantize_model(transformers.HYV4ForCausalLM(config), "nvfp4")
+    assert "model.layers.1.mlp.experts" in packed_names(model)
+    save(model, tmp_path)
+    assert_same_state(from_pretrained(tmp_path), model)
+
+
+@each_way
+def test_draft_layers_that_are_not_saved_are_not_declared(save, tmp_path, caplog):
+    save(quantize_model(llama(num_nextn_predict_layers=1), "nvfp4"), tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["num_nextn_predict_layers"] == 0
+    assert "The draft layers are not saved" in caplog.text
+
+
+def offload(model):
+    pytest.importorskip("accelerate").cpu_offload(model, "cpu")
+
+
+@each_way
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda model: model.model.layers.pop(1),
+            r"would not load again: .* lacks model\.layers\.1",
+        ),
+        (lambda model: setattr(model.config, "intermediate_size", 32), "would not load again"),
+        (offload, "got some offloaded"),
+    ],
+)
+def test_a_save_that_would_not_load_replaces_nothing(save, change, message, occupied):
+    model, before = quantize_model(llama(), "mxfp4"), files_in(occupied)
+    change(model)
+    with pytest.raises(ValueError, match=message):
+        save(model, occupied, overwrite=True)
+    assert files_in(occupied) == before
+
+
+def test_the_models_own_method_leaves_no_earlier_weights(tmp_path):
+    quantize_model(llama(), "nvfp4").save_pretrained(tmp_path)
+    model = quantize_model(llama(), "mxfp4")
+    model.save_pretrained(tmp_path, max_shard_size=50_000)
+    assert_same_state(from_pretrained(tmp_path), model)
+
+
+def test_a_state_that_is_not_the_models_is_not_ignored(tmp_path):
+    model = quantize_model(llama(), "nvfp4")
+    model.save_pretrained(tmp_path, True, model.state_dict())
+    other = model.state_dict() | {"model.norm.weight": torch.zeros(64)}
+    with pytest.raises(ValueError, match=r"but model\.norm\.weight differs"):
+        model.save_pretrained(tmp_path, state_dict=other)
+
+
+def test_an_adapter_in_the_folder_is_not_left_on_top(occupied):
+    (occupied / "adapter_config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        save_pretrained(quantize_model(llama(), "mxfp4"), occupied, overwrite=True)
 
 
 def test_an_adapter_is_saved_alone(tmp_path):

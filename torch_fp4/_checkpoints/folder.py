@@ -20,6 +20,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
+TOKENIZER_CODE = "tokenization*.py"
 TOKENIZER_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
@@ -129,7 +130,7 @@ class Folder:
 
     def copy_tokenizer(self, destination: Path, *, with_code: bool) -> int:
         """Copies the tokenizer's files as transformers can read them, and returns their number."""
-        patterns = [*TOKENIZER_FILES, *(["tokenization*.py"] if with_code else [])]
+        patterns = [*TOKENIZER_FILES, *([TOKENIZER_CODE] if with_code else [])]
         self.fetch(patterns)
         matches = {path for pattern in patterns for path in self.path.glob(pattern)}
         names = [str(path.relative_to(self.path)) for path in matches if path.is_file()]

@@ -13,8 +13,11 @@ from torch_fp4._checkpoints.folder import (
     INDEX,
     MODELOPT_CONFIG,
     SINGLE_FILE,
+    TOKENIZER_CODE,
+    TOKENIZER_FILES,
 )
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _SCRATCH_PREFIX = ".torch_fp4-unfinished-"
 # Left beside a new checkpoint, an old one's files would be read as part of it.
 _CHECKPOINT_FILES = (
@@ -28,8 +31,13 @@ _CHECKPOINT_FILES = (
 
 
 @contextlib.contextmanager
-def staged(folder: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]:
-    """Gives an empty folder whose files appear in `folder` if the block ends without an error."""
+def staged(
+    folder: str | os.PathLike[str], *, overwrite: bool, with_tokenizer: bool = False
+) -> Iterator[Path]:
+    """Gives an empty folder whose files appear in `folder` if the block ends without an error.
+
+    `with_tokenizer` says that the tokenizer in `folder`, if any, is the earlier checkpoint's too.
+    """
     if not os.fspath(folder):
         raise ValueError("the folder to save in must have a name, got ''")
     target = Path(os.path.expanduser(folder)).resolve()
@@ -38,6 +46,11 @@ def staged(folder: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]
         raise NotADirectoryError(f"{folder} is a file, where a folder is expected")
     if exists and not overwrite and any(not _is_scratch(path) for path in target.iterdir()):
         raise FileExistsError(f"{folder} is not empty; choose a new folder, or ask to overwrite")
+    if (target / _ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"{folder} holds an adapter ({_ADAPTER_CONFIG}), which transformers would load on top "
+            "of the new model; move it, or choose another folder"
+        )
 
     # A folder that exists may be a mount point or someone's working directory, so it stays put.
     home = target if exists else target.parent
@@ -49,7 +62,8 @@ def staged(folder: str | os.PathLike[str], *, overwrite: bool) -> Iterator[Path]
         yield new
         _flush(new)
         if exists:
-            _swap_files(new, target, old)
+            tokenizer = (*TOKENIZER_FILES, TOKENIZER_CODE) if with_tokenizer else ()
+            _swap_files(new, target, old, (*_CHECKPOINT_FILES, *tokenizer))
         else:
             new.rename(target)
         shutil.rmtree(old, ignore_errors=True)
@@ -71,10 +85,11 @@ def _flush(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _swap_files(new: Path, target: Path, old: Path) -> None:
+def _swap_files(new: Path, target: Path, old: Path, stale_patterns: tuple[str, ...]) -> None:
     """The config leaves first and arrives last, so that no mixture can ever be loaded."""
     arriving = sorted((path.name for path in new.iterdir()), key=lambda name: name == CONFIG)
-    stale = {path.name for pattern in _CHECKPOINT_FILES for path in target.glob(pattern)}
+    found = (path for pattern in stale_patterns for path in target.glob(pattern))
+    stale = {path.relative_to(target).parts[0] for path in found}
     stale |= {name for name in arriving if os.path.lexists(target / name)}
     moves = [(target / name, old / name) for name in sorted(stale, key=lambda name: name != CONFIG)]
     moves += [(new / name, target / name) for name in arriving]

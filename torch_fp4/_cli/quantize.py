@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{source.name} is already quantised")
 
     # A folder that cannot be written is refused here, before the long work.
-    with staged(out, overwrite=arguments.overwrite) as staging:
+    with staged(out, overwrite=arguments.overwrite, with_tokenizer=True) as staging:
         if not source.copy_tokenizer(staging, with_code=is_trusted):
             print(f"{source.name} has no tokenizer to copy", file=sys.stderr)
         skip = arguments.skip

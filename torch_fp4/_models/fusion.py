@@ -101,9 +101,14 @@ class FusedPart(Module):
             own = [rows(each) for each in layer._tensors()]
         return layer._product(input, *own)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if key := next((key for key in state_dict if key.startswith(prefix)), None):
+            raise ValueError(
+                f"{key} belongs to a layer that has been fused; load the state before "
+                "fuse_projections or prepare_for_generation"
+            )
         self._product.waiting = {}
-        super()._load_from_state_dict(*arguments)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         return f"columns {self._start} to {self._start + self.out_features} of the fused product"

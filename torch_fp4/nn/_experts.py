@@ -14,6 +14,7 @@ from torch_fp4.nn._call import call_op
 from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite
 from torch_fp4.nn._routing import route
+from torch_fp4.nn._saved_form import restore_experts
 
 _logger = logging.getLogger("torch_fp4")
 _ALL = slice(None)
@@ -168,6 +169,7 @@ class Experts(Module):
                 "quantize_model keeps them in float with skip='experts'",
                 name,
             )
+        restore_experts(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _gate(self) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """`Linear`: a linear layer with a frozen 4-bit weight."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -9,6 +11,7 @@ from torch_fp4._formats import NVFP4, ROW
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
 from torch_fp4.nn._call import call_op
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
+from torch_fp4.nn._saved_form import restore_linear
 
 _GEMM = torch.ops.fp4.gemm.default
 
@@ -103,6 +106,10 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}, quantize_x={self.quantize_x}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        restore_linear(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _fit_global_scale(self, name: str, global_scale: Tensor) -> Tensor:
         """Keeps the buffer wherever it can hold the scale, as a CUDA graph has its address."""

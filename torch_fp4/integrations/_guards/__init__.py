@@ -10,13 +10,14 @@ import sys
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from torch_fp4.integrations._guards import adapters, diffusion, vocabulary
+from torch_fp4.integrations._guards import adapters, checkpoints, diffusion, vocabulary
 from torch_fp4.integrations._guards.wrapping import holds_packed
 from torch_fp4.nn._packed import PackedModule
 
 
 def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
     if isinstance(child, PackedModule):
+        checkpoints.guard_checkpoints()
         vocabulary.guard_resizing()
         diffusion.guard_owner(parent)
     elif name == "model" and child is not None:

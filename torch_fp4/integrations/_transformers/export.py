@@ -25,6 +25,7 @@ from torch_fp4.nn._bytes import plain
 from torch_fp4.nn._packed import PackedModule
 
 _logger = logging.getLogger("torch_fp4")
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _group_of(layer: Linear) -> Group:
@@ -33,11 +34,18 @@ def _group_of(layer: Linear) -> Group:
     return Group(layer.format, layer.quantize_x and expressible)
 
 
+def unwrapped(name: str) -> str:
+    """A name without the wrappers of torch.compile and of activation checkpointing."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _modules_of(model: Module) -> dict[str, Module]:
+    return {unwrapped(name): each for name, each in model.named_modules(remove_duplicate=False)}
+
+
 def packed_layers(model: Module) -> dict[str, Linear]:
     """By their names in a checkpoint, where fused projections are apart again."""
-    if any(hasattr(each, "mesh") for each in model.modules() if isinstance(each, Linear | Experts)):
-        raise ValueError("model must be whole to be saved, got one that is split across ranks")
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = _modules_of(model)
     fused = {module.fused for module in modules.values() if isinstance(module, FusedPart)}
     return {
         name: module.unfused() if isinstance(module, FusedPart) else module
@@ -47,8 +55,7 @@ def packed_layers(model: Module) -> dict[str, Linear]:
 
 
 def packed_experts(model: Module) -> dict[str, Experts]:
-    modules = model.named_modules(remove_duplicate=False)
-    return {name: module for name, module in modules if isinstance(module, Experts)}
+    return {name: each for name, each in _modules_of(model).items() if isinstance(each, Experts)}
 
 
 def _fits_gpt_oss_format(model: PreTrainedModel) -> bool:
@@ -58,9 +65,8 @@ def _fits_gpt_oss_format(model: PreTrainedModel) -> bool:
 
 
 def export_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
-    modules = model.named_modules(remove_duplicate=False)
-    packed = {name for name, module in modules if isinstance(module, PackedModule)}
-    state = model.state_dict()
+    packed = {name for name, each in _modules_of(model).items() if isinstance(each, PackedModule)}
+    state = {unwrapped(name): tensor for name, tensor in model.state_dict().items()}
     tensors = {name: state[name] for name in state if name.rpartition(".")[0] not in packed}
     for name, layer in packed_layers(model).items():
         codes, scale = plain(layer.weight), plain(layer.weight_scale)
@@ -108,7 +114,7 @@ def _stacks(name: str, experts: Experts) -> dict[str, Tensor]:
 
 def export_settings(model: PreTrainedModel) -> dict[str, Any]:
     """The `quantization_config` of config.json."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = _modules_of(model)
     float_experts = [name for name, module in modules.items() if holds_float_experts(name, module)]
     float_layers = [name for name, module in modules.items() if _is_float_layer(module)]
     if _fits_gpt_oss_format(model):

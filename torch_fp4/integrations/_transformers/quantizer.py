@@ -19,12 +19,17 @@ from transformers.quantizers.base import HfQuantizer
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.folder import CONFIG, Folder
 from torch_fp4._models.quantization import leave_float_fast_paths
+from torch_fp4.integrations._guards.wrapping import holds_packed
 from torch_fp4.integrations._transformers.config import METHOD, Fp4Config, Request
 from torch_fp4.integrations._transformers.export import export_settings, export_tensors
 from torch_fp4.integrations._transformers.plan import plan_loading
+from torch_fp4.integrations._transformers.savable import (
+    check_whole,
+    choose_names,
+    drop_draft_layers,
+)
 from torch_fp4.integrations._transformers.sources import Source, with_sources
 from torch_fp4.nn._experts import say_that_experts_are_weight_only
-from torch_fp4.nn._packed import PackedModule
 
 _logger = logging.getLogger("torch_fp4")
 
@@ -107,11 +112,15 @@ class Quantizer(HfQuantizer):
     def get_state_dict_and_metadata(
         self, model: PreTrainedModel
     ) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}  # transformers then saves the adapter alone
+        if getattr(model, "_hf_peft_config_loaded", False) or not holds_packed(model):
+            return None, {}  # transformers then saves the adapter alone, or a float model
+        check_whole(model)
+        tensors, settings = export_tensors(model), export_settings(model)
+        choose_names(model, tensors, settings)
         # Only now is it known what the layers are; the config is written just after this call.
-        model.config.quantization_config = export_settings(model)
-        return export_tensors(model), {}
+        model.config.quantization_config = settings
+        drop_draft_layers(model)
+        return tensors, {}
 
     def is_serializable(self) -> bool:
         return True
@@ -127,8 +136,7 @@ class Quantizer(HfQuantizer):
 
 def attach_quantizer(model: PreTrainedModel) -> None:
     """Leaves a packed model in the same state whether it was loaded or quantised in place."""
-    is_packed = any(isinstance(module, PackedModule) for module in model.modules())
-    if not is_packed or getattr(model, "hf_quantizer", None) is not None:
+    if getattr(model, "hf_quantizer", None) is not None or not holds_packed(model):
         return
     model.hf_quantizer = Quantizer(Request())  # type: ignore[assignment]
     for part in model.modules():

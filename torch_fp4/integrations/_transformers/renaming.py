@@ -67,10 +67,6 @@ class Renaming:
     def expert_parts(self) -> dict[str, str]:
         return NUMBERED_PARTS if any("experts.*.w1" in each for each in self._by_pattern) else PARTS
 
-    def is_converted_on_saving(self, name: str) -> bool:
-        reverse = [converter.reverse_transform() for converter in self._converters]
-        return rename_source_key(name, [], reverse)[1] is not None  # type: ignore[arg-type]
-
     def _apply(self, name: str, converters: list[WeightConverter]) -> tuple[str, str | None]:
         renamed, pattern = rename_source_key(
             name, self._renamings, converters, self._model.base_model_prefix, self._state

@@ -1,36 +1,30 @@
-"""Writes a model with packed layers into a folder."""
+"""Writes a model with packed layers into a folder. The quantiser says what is written."""
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from torch_fp4._checkpoints.folder import GENERATION_CONFIG
+from torch_fp4._checkpoints.folder import CONFIG, GENERATION_CONFIG
 from torch_fp4._checkpoints.staging import staged
-from torch_fp4.integrations._transformers.export import packed_experts, packed_layers
+from torch_fp4.integrations._guards.wrapping import holds_packed
 from torch_fp4.integrations._transformers.quantizer import Quantizer, attach_quantizer
-from torch_fp4.integrations._transformers.renaming import Renaming
+from torch_fp4.integrations._transformers.savable import check_whole
 
 # A shard of a model on a GPU passes through the host's memory whole.
 _MAX_SHARD_BYTES = 5 * 10**9
 
 
 def save_model(model: Module, folder: str | os.PathLike[str], overwrite: bool) -> None:
-    checked = _savable(model)
-    with staged(folder, overwrite=overwrite) as staging:
-        write_model(checked, staging)
-
-
-def _savable(model: Module) -> PreTrainedModel:
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
-    if isinstance(model, Module) and any(hasattr(each, "base_layer") for each in model.modules()):
-        raise ValueError(
-            "model must have no adapter, as none can be merged into packed weights; "
-            "model.save_pretrained saves the adapter alone"
-        )
+    if isinstance(model, Module):
+        check_whole(model)
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"model must be a transformers model, got {type(model).__name__}; "
@@ -38,30 +32,55 @@ def _savable(model: Module) -> PreTrainedModel:
         )
     if not isinstance(quantizer := getattr(model, "hf_quantizer", None), Quantizer | None):
         raise ValueError(f"model must have no other quantiser, got {type(quantizer).__name__}")
-    if not packed_layers(model) and not packed_experts(model):
+    if not holds_packed(model):
         raise ValueError("model must have packed layers, got none; call quantize_model first")
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError("model must have its weights, got some on the meta device")
-    return model
+    with staged(folder, overwrite=overwrite) as staging:
+        write_model(model, staging)
 
 
 def write_model(model: PreTrainedModel, folder: Path) -> None:
+    attach_quantizer(model)
     # Saving changes the config, so it works on a twin that shares only the layers.
     twin = copy.copy(model)
     twin.config = copy.deepcopy(model.config)
-    attach_quantizer(twin)
     if model.can_generate():
         # transformers loads settings that it will not save, such as a temperature with no sampling.
         twin.generation_config = type(model.generation_config)()
-
-    # Codes and scales cannot be stacked or reordered as the family's float weights are on disk.
-    renaming = Renaming(model)
-    converted = (renaming.is_converted_on_saving(f"{name}.weight") for name in packed_layers(model))
     try:
-        twin.save_pretrained(
-            folder, max_shard_size=_MAX_SHARD_BYTES, save_original_format=not any(converted)
-        )
+        twin.save_pretrained(folder, max_shard_size=_MAX_SHARD_BYTES)
     except SafetensorError as error:
         raise OSError(f"the weights could not be written: {error}") from error
     if model.can_generate():
         model.generation_config.to_json_file(folder / GENERATION_CONFIG, use_diff=True)
+
+
+def save_by_own_method(
+    save: Callable[..., Any], model: PreTrainedModel, save_directory: Any, **options: Any
+) -> Any:
+    """`save` is transformers' `save_pretrained`, which Trainer and `push_to_hub` call too."""
+    attach_quantizer(model)  # only a part of it may have been quantised
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return save(model, save_directory, **options)
+    check_whole(model)
+    if options.get("state_dict") is not None:
+        _check_own_state(model, options["state_dict"])
+    # transformers would leave files of the earlier model that hide the new one's.
+    replaces = os.path.isfile(os.path.join(save_directory, CONFIG)) and not options.get("variant")
+    is_one_writer = options.get("is_main_process", True) and not (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
+    if not replaces or not is_one_writer or options.get("push_to_hub"):
+        return save(model, save_directory, **options)
+    with staged(save_directory, overwrite=True) as staging:
+        return save(model, staging, **options)
+
+
+def _check_own_state(model: PreTrainedModel, given: dict[str, Any]) -> None:
+    """transformers ignores the argument once a quantiser has been asked for the tensors."""
+    own = model.state_dict()
+    for name, tensor in given.items():
+        if name not in own or not torch.equal(own[name].to(tensor.device), tensor):
+            raise ValueError(
+                f"state_dict must be a packed model's own, but {name} differs; "
+                "load it into the model, then save that"
+            )

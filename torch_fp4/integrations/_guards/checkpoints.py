@@ -1,0 +1,33 @@
+"""transformers' saving, and the loading of what it saved, on a model with any packed part."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch_fp4.integrations._guards.wrapping import holds_packed, wrap
+
+
+def guard_checkpoints() -> None:
+    if base := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
+        wrap(base, "save_pretrained", _save)
+        wrap(base, "_load_from_state_dict", _load)
+
+
+def _save(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not holds_packed(model):
+        return save(model, *args, **kwargs)
+    from torch_fp4.integrations._transformers.saving import save_by_own_method
+
+    _, *names = inspect.signature(save).parameters
+    return save_by_own_method(save, model, **dict(zip(names, args, strict=False)), **kwargs)
+
+
+def _load(
+    load: Callable[..., Any], model: Any, state: dict[str, Any], prefix: str, *rest: Any
+) -> Any:
+    if holds_packed(model):
+        from torch_fp4.integrations._transformers.resuming import rename_saved_tensors
+
+        rename_saved_tensors(model, state, prefix)
+    return load(model, state, prefix, *rest)
