@@ -1,6 +1,7 @@
 """Whatever PEFT does to a packed model gives its float twin's result, or a clear refusal."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -153,6 +154,29 @@ def test_experts_are_never_passed_over(make, targets):
         assert packed.get_nb_trainable_parameters()[0] == twin.get_nb_trainable_parameters()[0]
         assert_same_logits(packed, twin)
         assert not [name for name in packed.state_dict() if name.endswith("_proj")]
+
+
+@pytest.mark.parametrize(
+    "attach", [peft.PeftModel.from_pretrained, lambda model, folder: model.load_adapter(folder)]
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_stored_adapter_is_judged_by_its_tensors(attach, tmp_path):
+    """Format version 1 saved adapters that name the experts, and hold nothing of them."""
+
+    def adapt(model, targets, folder):
+        config = peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+        (adapted := peft.get_peft_model(copy.deepcopy(model), config)).save_pretrained(folder)
+        return adapted
+
+    packed, twin = packed_and_twin(qwen3_moe())
+    adapt(twin, SEVEN, tmp_path / "seven")
+    with pytest.raises(ValueError, match="packed FP4 experts take no adapter"):
+        attach(copy.deepcopy(packed), str(tmp_path / "seven"))
+
+    expected = adapt(twin, ATTENTION, tmp_path / "attention")
+    shutil.copy(tmp_path / "seven" / "adapter_config.json", tmp_path / "attention")
+    attach(packed, str(tmp_path / "attention"))
+    assert_same_logits(packed, expected)
 
 
 def test_experts_left_in_float_take_an_adapter():

@@ -50,6 +50,8 @@ def restore_experts(experts: "Experts", state: dict[str, Any], prefix: str) -> N
     places = _places(experts) if saved else {}
     for key in saved:
         if (place := places.get(key.removeprefix(prefix))) is None:
+            if "lora_" in key:
+                raise adapter_on_experts(key)
             if getattr(state[key], "dtype", None) == torch.uint8:
                 raise _for_from_pretrained(key)
             continue
@@ -109,6 +111,14 @@ def _is_reciprocal(divisor: Tensor, factor: Tensor) -> bool:
     if factor.is_meta or divisor.numel() != 1:
         return False
     return bool((factor.reciprocal() == divisor.item()).all())
+
+
+def adapter_on_experts(target: str) -> ValueError:
+    return ValueError(
+        f"the adapter targets {target}, but packed FP4 experts take no adapter yet. Name only "
+        "other layers, such as q_proj, k_proj, v_proj and o_proj, in target_modules and "
+        "target_parameters, or quantise with skip='experts'"
+    )
 
 
 def _for_from_pretrained(key: str) -> ValueError:

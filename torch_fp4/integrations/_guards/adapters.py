@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 from torch_fp4._models.fusion import FusedPart
 from torch_fp4.integrations._guards.wrapping import wrap
 from torch_fp4.nn import Experts, Linear
+from torch_fp4.nn._saved_form import adapter_on_experts
 
 # They compute with the base layer's weight, or build themselves in its shape or dtype.
 _METHODS_THAT_READ_THE_WEIGHT = {
@@ -37,23 +38,33 @@ def guard_tuners(base_tuner: type) -> None:
 
 
 def _inject(
-    inject: Callable[..., Any], tuner: Any, model: Module, *args: Any, **kwargs: Any
+    inject: Callable[..., Any],
+    tuner: Any,
+    model: Module,
+    adapter_name: str,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """PEFT finds experts by their float parameters, and passes over those that have none.
 
     Empty ones stand in while it resolves its targets, so that it decides as for the float model.
     """
-    for module in _experts(model):
+    for module in () if _is_stored(tuner.peft_config[adapter_name]) else _experts(model):
         for name in _FLOAT_STACKS:
             module.register_parameter(name, Parameter(torch.empty(0, 0, 0), requires_grad=False))
     vars(tuner)[_UNCHECKED] = True
     try:
-        return inject(tuner, model, *args, **kwargs)
+        return inject(tuner, model, adapter_name, *args, **kwargs)
     finally:
         vars(tuner).pop(_UNCHECKED, None)
         for module in _experts(model):  # `layer_replication` may have made more
             for name in _FLOAT_STACKS:
                 module._parameters.pop(name, None)
+
+
+def _is_stored(config: Any) -> bool:
+    """Such an adapter is judged by its tensors: some name the experts, and hold nothing of them."""
+    return bool(config.inference_mode)
 
 
 def _experts(model: Module) -> list[Experts]:
@@ -63,16 +74,14 @@ def _experts(model: Module) -> list[Experts]:
 def _check_config(check: Callable[..., None], tuner: Any, config: Any) -> None:
     """By now PEFT has turned the names of experts' projections into `target_parameters`."""
     check(tuner, config)
+    if _is_stored(config):
+        return
     targets = tuple(f".{each}" for each in getattr(config, "target_parameters", None) or ())
     for name, module in tuner.model.named_modules():
         if isinstance(module, Experts):
             for key in (*_FLOAT_STACKS, *dict(module.named_parameters())):
                 if f".{name}.{key}".endswith(targets):
-                    raise ValueError(
-                        f"the adapter targets {name}.{key}, but packed FP4 experts take no adapter "
-                        "yet. Name only other layers, such as q_proj, k_proj, v_proj and o_proj, "
-                        "in target_modules and target_parameters, or quantise with skip='experts'"
-                    )
+                    raise adapter_on_experts(f"{name}.{key}")
 
 
 def _check_targets(

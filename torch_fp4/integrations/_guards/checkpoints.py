@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_fp4.integrations._guards.wrapping import holds_packed, wrap
+from torch_fp4.nn import Experts
+from torch_fp4.nn._saved_form import adapter_on_experts
 
 
 def guard_checkpoints() -> None:
     if base := getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None):
         wrap(base, "save_pretrained", _save)
         wrap(base, "_load_from_state_dict", _load)
+        wrap(base, "load_adapter", _load_adapter)
 
 
 def _save(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,3 +34,13 @@ def _load(
 
         rename_saved_tensors(model, state, prefix)
     return load(model, state, prefix, *rest)
+
+
+def _load_adapter(load: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """This way of loading passes by `load_state_dict`, and only lists the tensors left over."""
+    report = load(model, *args, **kwargs)
+    experts = tuple(f"{name}." for name, each in model.named_modules() if isinstance(each, Experts))
+    for key in getattr(report, "unexpected_keys", ()):
+        if key.startswith(experts):
+            raise adapter_on_experts(key)
+    return report
