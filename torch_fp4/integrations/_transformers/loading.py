@@ -136,9 +136,11 @@ def _name_the_files(error: Exception, folder: Folder, model_class: Any, config: 
         raise ValueError(
             f"no {model_class.__name__} can be built from {folder.path / CONFIG}: {cause!r}"
         ) from error
-    if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
-        # Only transformers knows the shapes of the tensors that it stacks or splits.
-        raise ValueError(f"the tensors of {folder.name} do not load: {error}") from error
+    # Only transformers knows the shapes of the tensors that it stacks, or what a config may hold.
+    is_unnamed = folder.name not in str(error) and str(folder.path) not in str(error)
+    is_refusal = isinstance(error, RuntimeError | ValueError)
+    if is_unnamed and is_refusal and not isinstance(error, torch.OutOfMemoryError):
+        raise ValueError(f"{folder.name} does not load: {error}") from error
 
 
 def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
