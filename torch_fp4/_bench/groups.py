@@ -18,6 +18,7 @@ class Row:
     job: Literal["product", "host", "quantize", "dequantize"] = "product"
     streams: int = 0
     batch_invariant: bool = False
+    between: bool = False  # a small torch kernel runs before each call, as in a model
 
     @property
     def variant(self) -> str:
@@ -32,6 +33,10 @@ class Row:
             words.append(f"streams={self.streams}")
         if case.gate:
             words.append("gated")
+        if case.norm or case.residual:
+            words.append("norm" if case.norm else "residual")
+        if self.between:
+            words.append("between torch's kernels")
         if self.batch_invariant:
             words.append("batch-invariant")
         return ", ".join(words)
@@ -91,6 +96,19 @@ def _llama(*token_counts: int) -> list[tuple[int, ...]]:
     return [(m, n, k) for m in token_counts for n, k in _LLAMA_8B]
 
 
+def _between(m: int) -> list[Row]:
+    return [Row(row.case, between=True) for row in _rows(["nvfp4"], _llama(m))]
+
+
+def _fused(m: int) -> list[Row]:
+    attention_output, gate_and_up, down = _llama(m)
+    return [
+        *_rows(["nvfp4"], [(m, 6144, 4096)], norm="plain"),
+        *_rows(["nvfp4"], [gate_and_up], norm="plain", gate="halves"),
+        *_rows(["nvfp4"], [attention_output, down], residual="bfloat16"),
+    ]
+
+
 def _gemv() -> list[Row]:
     rows = []
     for layout in ("row", "blocked"):
@@ -135,6 +153,9 @@ def _convert() -> list[Row]:
 
 
 GROUPS: dict[str, list[Row]] = {
+    "m1_between": _between(1),
+    "m16_between": _between(16),
+    "m64_between": _between(64),
     "gemv": _gemv(),
     "m1": _rows(_FORMATS, _llama(1)),
     "m4": _rows(_FORMATS, _llama(4)),
@@ -151,6 +172,7 @@ GROUPS: dict[str, list[Row]] = {
     "moe": _moe((tokens,) * experts for experts, tokens in _EXPERT_LOADS),
     "moe_skewed": _moe(_skewed(*load) for load in _EXPERT_LOADS[1:]),
     "swiglu": _rows(["nvfp4"], [(m, 28672, 4096) for m in (1, 16, 256)], gate="halves"),
+    "fused": [*_fused(1), *_fused(16)],
     "invariant": [
         Row(row.case, batch_invariant=True) for row in _rows(["nvfp4"], _llama(1, 16, 256, 4096))
     ],
@@ -161,4 +183,4 @@ GROUPS: dict[str, list[Row]] = {
     ],
     "cpu": _rows(_FORMATS, [(1, 4096, 14336), (16, 4096, 4096), (256, 4096, 4096)]),
 }
-DEFAULT_GROUPS = {"cpu": ["cpu"], "cuda": ["gemv", "m1", "m16"]}
+DEFAULT_GROUPS = {"cpu": ["cpu"], "cuda": ["m1_between", "m16_between", "gemv", "m1", "m16"]}

@@ -1,7 +1,7 @@
 """Humming (`humming-kernels`), the fastest other FP4 library on Hopper, at its best settings.
 
 It gets the row's shape and format with bfloat16 activations, whatever x the row has, and its own
-repacked weight. Written against version 0.1.19.
+repacked weight. Written against version 0.1.21.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ def is_installed() -> bool:
 
 
 def _weight_only(case: Case) -> Case:
-    """The product that Humming runs: a batch is equal groups, and there is no gate."""
+    """The product that Humming runs: a batch is equal groups, with no gate, norm or residual."""
     sizes = (case.m,) * case.slices if case.slices and case.slices > 1 else case.group_sizes
     return Case(case.format, sum(sizes) if sizes else case.m, case.n, case.k, group_sizes=sizes)
 

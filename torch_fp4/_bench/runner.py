@@ -72,11 +72,12 @@ class Runner:
     def _rival_time_us(self, name: str, prepare: _Prepare, row: Row) -> float:
         """Rows that differ only in what a rival never sees share its measurement."""
         format = "" if name in _DENSE else row.case.format
-        key = (name, row.job, row.shape, row.case.group_sizes, format)
+        key = (name, row.job, row.shape, row.case.group_sizes, row.between, format)
         if key not in self._rival_times_us:
             self._rival_times_us[key] = self._time_us(prepare, row)
         return self._rival_times_us[key]
 
     def _time_us(self, prepare: _Prepare, row: Row) -> float:
-        timer = timing.gpu_us if self._device.type == "cuda" else timing.cpu_us
+        on_gpu = timing.gpu_us_between_kernels if row.between else timing.gpu_us
+        timer = on_gpu if self._device.type == "cuda" else timing.cpu_us
         return (timing.host_us if row.job == "host" else timer)(prepare(row, self._device))

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-# Five times an H100's L2, so that weights come from memory as they do in a model.
-_ROTATION_BYTES = 256 * 2**20
-# Weights below 256 KiB would need more copies than this; their time is launch latency.
+# Weights must come from memory, as they do in a model. A GPU's L2 may keep the scales while the
+# codes pass through, so the scales alone must overflow it.
+_ROTATION_BYTES = {"cpu": 2**28, "cuda": 2**30}
+# Weights below 1 MiB would need more copies than this; their time is launch latency.
 _MAX_COPIES = 1024
 # Enough that the gap between two replays is lost in the calls.
 _MIN_CALLS_PER_GRAPH = 32
@@ -26,6 +27,8 @@ _MIN_SAMPLES = 5
 # Few enough that the launch queue never fills and makes the host wait for the device.
 _CALLS_PER_BURST = 100
 _BURSTS = 25
+# One token of a model's hidden state.
+_BETWEEN_ELEMENTS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Trial:
 
 def rotation(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
     """The tensors, and enough copies of them to overflow every cache."""
-    count = min(math.ceil(_ROTATION_BYTES / sum(t.nbytes for t in tensors)), _MAX_COPIES)
+    wanted = _ROTATION_BYTES[tensors[0].device.type]
+    count = min(math.ceil(wanted / sum(t.nbytes for t in tensors)), _MAX_COPIES)
     return [tensors, *(tuple(t.clone() for t in tensors) for _ in range(count - 1))]
 
 
@@ -99,6 +103,22 @@ def gpu_us(trials: Sequence[Trial]) -> float:
     if graphs[0].first_us > _POWER_LIMITED_US:
         del graphs[1:]  # each would cost a second of load, to differ by a launch's latency
     return min(graph.steady_us() for graph in graphs)
+
+
+def gpu_us_between_kernels(trials: Sequence[Trial]) -> float:
+    """The same with a small torch kernel before each call, less the time of that kernel alone."""
+    kernel = torch.zeros(_BETWEEN_ELEMENTS, dtype=torch.bfloat16, device="cuda").neg_
+
+    def after_kernel(call: Callable[[], Any]) -> Any:
+        kernel()
+        return call()
+
+    preceded = [
+        Trial([functools.partial(after_kernel, call) for call in trial.calls], trial.check)
+        for trial in trials
+    ]
+    # In a short graph the gap between two replays would count as the kernel's time.
+    return gpu_us(preceded) - gpu_us([Trial([kernel] * _MAX_COPIES)])
 
 
 def cpu_us(trials: Sequence[Trial]) -> float:

@@ -139,7 +139,9 @@ def _rivals(requested: list[str] | None, device: torch.device) -> list[str]:
         if name in GPU_ONLY_RIVALS and device.type != "cuda":
             raise UsageError(f"--rivals {name} needs a GPU")
     if "humming" in requested and not humming_rival.is_installed():
-        raise UsageError("--rivals humming needs Humming: pip install humming-kernels==0.1.19")
+        raise UsageError(
+            "--rivals humming needs Humming: pip install humming-kernels==0.1.21.post1"
+        )
     return [name for name in RIVALS if name in requested]
 
 
