@@ -69,6 +69,7 @@ def grouped_and_gated(kernel: str, formats: Sequence[str]) -> Iterator[Product]:
     split = f" k_split={3 if formats == FORMATS else 1}" if kernel.startswith("wgmma") else ""
     yield kernel + split, vary(first, gate="halves")
     yield kernel, vary(second, m=m + 3, group_sizes=(1, 0, m), gate="gpt-oss")
+    yield kernel + split, vary(second, n=second.n - 1, residual="bfloat16")
 
 
 def products(card: planner.Card) -> Iterator[Product]:
@@ -85,6 +86,14 @@ def products(card: planner.Card) -> Iterator[Product]:
     yield "", Case("mxfp4", 5, 48, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
     yield "", Case("mxfp4", 5, 21, 0, bias="row")
     yield "tiny", Case("nvfp4", 3, 21, K)
+    # The norm inside `gemv`, and as a pass of its own.
+    for m, k, x in (
+        (1, K, "bfloat16"),
+        (1, 5152, "bfloat16"),
+        (3, 5136, "float16"),
+        (70, K, "float32"),
+    ):
+        yield "gemv", Case("nvfp4", m, 70, k, x=x, norm="plain", gate="halves")
     # Sums carried over spans of k, and groups of an x that has parts.
     yield "skinny", Case("nvfp4", 11, 2200, 4128)
     for family in ("gemv", "mma", "wgmma"):

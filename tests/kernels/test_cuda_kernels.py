@@ -158,7 +158,7 @@ def test_groups_of_every_size(plan, format):
 
 
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if "fp8" not in kernel])
-def test_gates(kernel):
+def test_gates_norms_and_residuals(kernel):
     require(kernel)
     rows, tokens = tile_of(kernel)
     m = MOST_TOKENS.get(kernel, tokens + 3)
@@ -166,17 +166,22 @@ def test_gates(kernel):
         Case(
             format,
             m,
-            2 * rows + 6,
+            2 * rows + (6 if "gate" in options else 5),
             k_for(kernel, 1184),
-            gate=gate,
             w_global_scale="row",
             bias="row",
             out_dtype=dtype,
+            **options,
         )
-        for format, gate, dtype in [
-            ("nvfp4", "halves", torch.float32),
-            ("mxfp4", "halves", torch.float16),
-            ("mxfp4", "gpt-oss", torch.bfloat16),
+        for format, dtype, options in [
+            ("nvfp4", torch.float32, {"gate": "halves"}),
+            ("mxfp4", torch.float16, {"gate": "halves"}),
+            ("mxfp4", torch.bfloat16, {"gate": "gpt-oss"}),
+            ("nvfp4", torch.bfloat16, {"gate": "halves", "norm": "plain"}),
+            ("mxfp4", torch.float32, {"norm": "gemma"}),
+            ("nvfp4", torch.bfloat16, {"residual": "bfloat16"}),
+            ("mxfp4", torch.float16, {"residual": "float32"}),
+            ("mxfp4", torch.float32, {"residual": "float16"}),
         ]
     ]
     check_all(with_splits(kernel), cases)

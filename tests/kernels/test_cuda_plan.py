@@ -24,6 +24,7 @@ def sizes(largest_log2):
     ("m", "n", "k", "options", "kernel"),
     [
         (1, 6144, 5120, {}, "gemv"),
+        (1, 32768, 4096, {}, "gemv"),
         (1, 6144, 5120, {"x": "packed", "slices": 3, "scale_layout": "blocked"}, "gemv"),
         (4, 1024, 256, {"quantize_x": True}, "tiny"),
         (4, 1024, 256, {"x": "packed"}, "mma"),

@@ -184,11 +184,7 @@ class ProductArguments:
 
     def check_out(self, out: Tensor) -> None:
         _checks.check_same_device("x", self.x, {"out": out})
-        _checks.check_float("out", out.dtype)
-        if list(out.shape) != self.result_shape:
-            raise ValueError(
-                f"out must have shape {self.result_shape}, got shape {list(out.shape)}"
-            )
+        _check_floats("out", out, self.result_shape)
         if may_overlap_itself(out):
             raise ValueError(
                 "out must not overlap itself, "

@@ -1,5 +1,4 @@
-// The product ops: fp4::gemm and fp4::gemv with their .out forms, fp4::grouped_gemm, fp4::swiglu
-// and fp4::grouped_swiglu. All of them become one `Product`.
+// The product ops, each of which becomes one `Product`.
 
 #include <atomic>
 
@@ -35,6 +34,8 @@ void multiply(const Arguments& args, const Checked& checked, int64_t streams, co
   product.w.scales = view_scales(checked.w_scales, blocks, call);
   product.w.global_scale = view_global_scale(args.w_global_scale, w_rows, call);
   product.bias = view_bias(args.bias, call);
+  product.norm = view_norm(checked.norm, args.norm_weight, call);
+  product.residual = view_residual(args.residual, call);
   if (args.offsets) {
     product.grouped = true;
     product.offsets = view_offsets(args.offsets, call);
@@ -61,9 +62,7 @@ void product(Stack stack) {
   const int64_t streams = is_plain(kOp) ? stack.integer() : 0;
 
   const Checked checked = check_product(args, streams);
-  const ScalarType dtype =
-      out_dtype.value_or(is_float(args.x.dtype()) ? args.x.dtype() : ScalarType::bfloat16);
-  check_float("out_dtype", dtype);
+  const ScalarType dtype = check_result_dtype(args, out_dtype);
 
   Tensor out = Tensor::empty(checked.result_shape, dtype, args.x.device());
   multiply(args, checked, streams, out);
@@ -88,6 +87,9 @@ const Registration<product_out<Op::gemv>> kGemvOut("gemv.out");
 const Registration<product<Op::grouped_gemm>> kGroupedGemm("grouped_gemm");
 const Registration<product<Op::swiglu>> kSwiglu("swiglu");
 const Registration<product<Op::grouped_swiglu>> kGroupedSwiglu("grouped_swiglu");
+const Registration<product<Op::norm_gemm>> kNormGemm("norm_gemm");
+const Registration<product<Op::norm_swiglu>> kNormSwiglu("norm_swiglu");
+const Registration<product<Op::gemm_add>> kGemmAdd("gemm_add");
 
 }  // namespace
 

@@ -30,8 +30,9 @@ void check_shapes(Op op, const Argument& x, const Argument& w) {
     refuse("w must have shape ",
            op == Op::grouped_swiglu ? "[E, 2N, K/2]"
            : op == Op::grouped_gemm ? "[E, N, K/2]"
-           : op == Op::swiglu       ? "[2N, K/2]"
-                                    : "[N, K/2] or [L, N, K/2]",
+           : is_gated(op)           ? "[2N, K/2]"
+           : is_plain(op)           ? "[N, K/2] or [L, N, K/2]"
+                                    : "[N, K/2]",
            ", got shape ", w.sizes());
 
   const auto expect = [&](const char* pattern, bool fits) {
@@ -88,6 +89,19 @@ Gate check_gate(const GateArguments& gate, const Argument& w) {
           limit > FLT_MAX ? INFINITY : float(limit), finite_float("up_shift", gate.up_shift)};
 }
 
+void check_floats(const Argument& tensor, const Shape& shape) {
+  check_float(tensor.name, tensor.dtype());
+  if (shape != tensor.sizes())
+    refuse(tensor.name, " must have shape ", shape, ", got shape ", tensor.sizes());
+}
+
+Norm check_norm(const Arguments& args) {
+  check_floats(args.norm_weight, Shape(args.x.sizes().last(1)));
+  const float eps = finite_float("eps", args.eps);
+  if (args.eps < 0) refuse("eps must be 0 or more, got ", args.eps);
+  return {.eps = eps, .shift = finite_float("norm_shift", args.norm_shift)};
+}
+
 }  // namespace
 
 Arguments::Arguments(Op op, Stack& stack)
@@ -96,6 +110,8 @@ Arguments::Arguments(Op op, Stack& stack)
       w{stack.tensor(), "w"},
       w_scale{stack.tensor(), "w_scale"},
       offsets{is_grouped(op) ? stack.tensor() : Tensor(), "offsets"},
+      norm_weight{is_normed(op) ? stack.tensor() : Tensor(), "norm_weight"},
+      residual{op == Op::gemm_add ? stack.tensor() : Tensor(), "residual"},
       x_scale{is_plain(op) ? stack.optional_tensor() : Tensor(), "x_scale"},
       w_global_scale{stack.optional_tensor(), "w_global_scale"},
       x_global_scale{is_plain(op) ? stack.optional_tensor() : Tensor(), "x_global_scale"},
@@ -107,13 +123,15 @@ Arguments::Arguments(Op op, Stack& stack)
     w_scale_layout = stack.string();
     x_scale_layout = stack.string();
   }
+  if (is_normed(op)) eps = stack.real(), norm_shift = stack.real();
   if (is_gated(op)) gate = {stack.boolean(), stack.real(), stack.optional_real(), stack.real()};
 }
 
 Checked check_product(const Arguments& args, int64_t streams) {
   const Argument &x = args.x, &w = args.w;
-  check_same_device(x, {&w, &args.w_scale, &args.x_scale, &args.w_global_scale,
-                        &args.x_global_scale, &args.bias, &args.offsets});
+  check_same_device(
+      x, {&w, &args.w_scale, &args.x_scale, &args.w_global_scale, &args.x_global_scale, &args.bias,
+          &args.offsets, &args.norm_weight, &args.residual});
   check_codes(w);
   is_plain(args.op) ? check_kind_of_x(args) : check_float("x", x.dtype());
   check_shapes(args.op, x, w);
@@ -136,14 +154,23 @@ Checked check_product(const Arguments& args, int64_t streams) {
   if (streams < 0) refuse("streams must be 0 or more, got ", streams);
   if (args.offsets) check_offsets(args.offsets, w);
   const Gate gate = args.gate ? check_gate(*args.gate, w) : Gate();
-  return {format, w_layout, w_scales, x_scales, gate, Shape(x.leading_sizes(), {gate ? n / 2 : n})};
+  const Norm norm = args.norm_weight ? check_norm(args) : Norm();
+  const Shape result_shape(x.leading_sizes(), {gate ? n / 2 : n});
+  if (args.residual) check_floats(args.residual, result_shape);
+  return {format, w_layout, w_scales, x_scales, gate, norm, result_shape};
+}
+
+ScalarType check_result_dtype(const Arguments& args, std::optional<ScalarType> out_dtype) {
+  ScalarType dtype = is_float(args.x.dtype()) ? args.x.dtype() : ScalarType::bfloat16;
+  if (args.residual && args.residual.dtype() != dtype) dtype = ScalarType::float32;
+  dtype = out_dtype.value_or(dtype);
+  check_float("out_dtype", dtype);
+  return dtype;
 }
 
 void check_out(const Argument& out, const Arguments& args, const Shape& result_shape) {
   check_same_device(args.x, {&out});
-  check_float("out", out.dtype());
-  if (result_shape != out.sizes())
-    refuse("out must have shape ", result_shape, ", got shape ", out.sizes());
+  check_floats(out, result_shape);
   if (may_overlap_itself(out))
     refuse("out must not overlap itself, got shape ", out.sizes(), " with strides ", out.strides());
   for (const Argument* input : {&args.x, &args.w, &args.w_scale, &args.x_scale,

@@ -119,6 +119,18 @@ FloatView<const void> view_bias(const Tensor& bias, Call& call) {
   return {usable.data(), element_type(usable.dtype()), slice_stride, 0, column_stride(usable)};
 }
 
+Norm view_norm(Norm options, const Tensor& weight, Call& call) {
+  if (!weight) return {};
+  const Operand row = view_operand(weight, {}, call);
+  return {row.data, row.dtype, options.eps, options.shift};
+}
+
+Residual view_residual(const Tensor& residual, Call& call) {
+  if (!residual) return {};
+  const Tensor& dense = residual.is_contiguous() ? residual : contiguous_copy(residual, call);
+  return {dense.data(), element_type(dense.dtype())};
+}
+
 const int32_t* view_offsets(const Tensor& offsets, Call& call) {
   return reinterpret_cast<const int32_t*>(dense_rows(offsets, {}, sizeof(int32_t), call).data);
 }

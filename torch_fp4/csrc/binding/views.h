@@ -11,12 +11,14 @@ namespace fp4::binding {
 
 Dtype element_type(ScalarType dtype);
 
-// Scales, global scales and a bias that were left out give empty views.
+// A tensor that was left out gives an empty view.
 Operand view_operand(const Tensor& tensor, Rows rows, Call& call,
                      CodeLayout layout = CodeLayout::row);
 ScaleView<const uint8_t> view_scales(const Scales& scales, int64_t blocks, Call& call);
 GlobalScale view_global_scale(const Tensor& tensor, Rows rows, Call& call);
 FloatView<const void> view_bias(const Tensor& bias, Call& call);
+Norm view_norm(Norm options, const Tensor& weight, Call& call);
+Residual view_residual(const Tensor& residual, Call& call);  // for a contiguous result
 const int32_t* view_offsets(const Tensor& offsets, Call& call);
 
 // Nothing, if the rows of `out` are not evenly spaced.

@@ -6,6 +6,7 @@
 
 #include "core/gate.h"
 #include "core/layouts.h"
+#include "core/norm.h"
 #include "core/quantize.h"
 
 namespace fp4 {
@@ -69,8 +70,14 @@ struct FloatView {
   }
 };
 
-// out[l, m, n] = sum * w.global_scale * x.global_scale + bias, in that order and in float32,
-// where sum runs over k of x[l, m, k] * w[l, n, k] with block scales applied. k may be zero.
+// Floats with the shape and strides of a product's `out`.
+struct Residual {
+  const void* data = nullptr;  // null if absent
+  Dtype dtype = Dtype::float32;
+};
+
+// out[l, m, n] = sum * w.global_scale * x.global_scale + bias + residual, in that order and in
+// float32, where sum runs over k of x[l, m, k] * w[l, n, k] with block scales applied. k may be 0.
 struct Product {
   Format format = Format::nvfp4;
   int64_t slices = 0, m = 0, n = 0, k = 0;
@@ -89,6 +96,11 @@ struct Product {
   // that is not quantised, row-major codes and scales, and a contiguous `out`.
   Gate gate;
 
+  // Either comes with the same operands as a gate, and with one slice that is not grouped. A
+  // residual has no gate.
+  Norm norm;
+  Residual residual;
+
   // A row's result must not depend on m, on the slices, or on the other rows.
   bool batch_invariant = false;
 
@@ -104,6 +116,17 @@ constexpr int64_t slices_of_x(const Product& p) { return p.grouped ? 1 : p.slice
 
 constexpr int64_t result_columns(const Product& p) {
   return p.gate.rows == GateRows::none ? p.n : p.n / 2;
+}
+
+// For a back end that applies the norm in a pass of its own, which writes x to `rows`.
+constexpr int64_t normed_row_bytes(const Product& p) {
+  return p.k * bits_per_element(p.x.dtype) / 8;
+}
+
+constexpr Product after_norm(Product p, const uint8_t* rows) {
+  p.x.data = rows, p.x.row_stride = normed_row_bytes(p), p.x.slice_stride = 0;
+  p.norm = {};
+  return p;
 }
 
 // Float rows to contiguous codes and scales. The back end zeroes the scales' padding.

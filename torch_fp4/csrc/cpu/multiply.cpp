@@ -7,6 +7,7 @@
 #include "cpu/backend.h"
 #include "cpu/bands.h"
 #include "cpu/kernels/floats.h"
+#include "cpu/norm.h"
 #include "cpu/parallel.h"
 
 namespace fp4::cpu {
@@ -110,6 +111,7 @@ void zero_rows_from(int64_t first, const Product& product) {
 }  // namespace
 
 void multiply(const Product& product, const Context& context) {
+  if (product.norm) return multiply(normalize_x(product, context), context);
   Pass pass(product, context);
   const int64_t end = for_each_band(product, [&](const Band& band) { pass.add(band); });
   pass.flush();

@@ -68,6 +68,8 @@ Queue queue_of(const Context& context) {
 }
 
 void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
+  if (p.norm && !applies_norm(p, plan))
+    return execute(normalize_x(p, scratch, queue), plan, scratch, queue);
   switch (plan.kernel) {
     case Kernel::gemv:
       return launch_gemv(p, plan, queue);

@@ -123,8 +123,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Body>
 void with_types(Format format, Dtype dtype, Body body) {
   with_format(format, [&](auto constant) {
-    with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32>(
-        dtype, [&](auto type) { body(constant, type); });
+    with_float_dtype(dtype, [&](auto type) { body(constant, type); });
   });
 }
 

@@ -67,6 +67,7 @@ hipStream_t stream_of(const Context& context) {
 
 void execute(const Product& p, const Card& card, Scratch& scratch, hipStream_t stream) {
   if (p.k == 0 || p.slices == 0) return launch_reduce(p, nullptr, 0, stream);
+  if (p.norm) return execute(normalize_x(p, scratch, stream), card, scratch, stream);
   const Plan plan = choose_plan(p, card);
   const auto launch_gemm = plan.variant.unit == Unit::scaled ? launch_scaled : launch_bf16;
   if (plan.k_split == 1) return launch_gemm(p, plan, Epilogue(p), scratch, stream);

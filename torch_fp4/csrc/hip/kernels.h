@@ -15,6 +15,9 @@ void launch_bf16(const Product&, const Plan&, const Epilogue&, Scratch&, hipStre
 // serves a product that has no weights, grouped or not.
 void launch_reduce(const Product&, const float* partials, int k_split, hipStream_t);
 
+// The same product with x normalised, in scratch memory.
+Product normalize_x(const Product&, Scratch&, hipStream_t);
+
 void launch_quantize(const Quantization&, hipStream_t);
 void launch_dequantize(const Dequantization&, hipStream_t);
 

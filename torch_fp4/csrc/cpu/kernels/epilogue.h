@@ -1,4 +1,4 @@
-// Finishes a tile: global scales, bias and the gate in float32, then the only rounding.
+// Finishes a tile: global scales, bias, gate and residual in float32, then the only rounding.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -44,8 +44,14 @@ FP4_NO_INLINE void write_tile(const Product& product, const Tile& tile,
     if (product.gate) {
       for (int n = 0; n < count; ++n) results[n] = product.gate(results[2 * n], results[2 * n + 1]);
     }
-    uint8_t* const target =
-        static_cast<uint8_t*>(out.data) + out.index(tile.slice, tile.m_begin + m, first) * bytes;
+    const int64_t index = out.index(tile.slice, tile.m_begin + m, first);
+    if (const auto [data, dtype] = product.residual; data) {
+      alignas(64) float residual[kTileColumns];
+      widen<Isa>(dtype, static_cast<const uint8_t*>(data) + index * bytes_per_element(dtype), count,
+                 residual);
+      for (int n = 0; n < count; ++n) results[n] += residual[n];
+    }
+    uint8_t* const target = static_cast<uint8_t*>(out.data) + index * bytes;
     narrow<Isa>(results, count, out.dtype, out.column_stride == 1 ? target : dense);
     if (out.column_stride == 1) continue;
     for (int n = 0; n < count; ++n)

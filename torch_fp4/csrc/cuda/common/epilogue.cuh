@@ -1,4 +1,5 @@
-// From sums to results: global scales and bias in float32, then the one rounding.
+// From sums to results: global scales, bias, and a gate or a residual in float32, then the one
+// rounding.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -48,6 +49,31 @@ FP4_DEVICE float apply_gate_across_lanes(const Gate& g, float own) {
   return apply_gate(g, own, __shfl_xor_sync(3 << (lane() & ~1), own, 1));
 }
 
+// An element of any float type. Nothing waits for its load before `value`.
+class LoadedFloat {
+ public:
+  LoadedFloat() = default;
+  FP4_DEVICE LoadedFloat(const void* data, Dtype dtype, int64_t index, bool present = true) {
+    const bool is_wide = dtype == Dtype::float32;
+    load_if<4>(present && is_wide, static_cast<const uint32_t*>(data) + index, bits_);
+    load_if<2>(present && !is_wide, static_cast<const uint16_t*>(data) + index, bits_);
+  }
+
+  FP4_DEVICE float value(Dtype dtype) const {
+    const uint32_t bits = materialize(bits_);
+    return dtype == Dtype::float16 ? __half2float(__ushort_as_half(bits))
+                                   : __uint_as_float(dtype == Dtype::float32 ? bits : bits << 16);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+// For the result at `index` in `out`. Zero if the product has none.
+FP4_DEVICE LoadedFloat load_residual(const Product& p, int64_t index, bool present) {
+  return {p.residual.data, p.residual.dtype, index, present && p.residual.data};
+}
+
 // From a sum and its token's global scale to the result.
 struct Finisher {
   float scale, bias;
@@ -61,30 +87,23 @@ struct Finisher {
 // is computed from it before `finisher`.
 class RowTerms {
  public:
+  RowTerms() = default;
   // Rows past the end are harmless.
   FP4_DEVICE RowTerms(const Product& p, int64_t slice, int64_t row) {
     row = p.stored_row(min(row, p.n - 1));
     scale_ = p.w.global_scale.at(slice, row);
-    if (!p.bias.data) return;
-    const int64_t index = p.bias.index(slice, 0, row);
-    const bool is_wide = p.bias.dtype == Dtype::float32;
-    load_if<4>(is_wide, static_cast<const uint32_t*>(p.bias.data) + index, bias_bits_);
-    load_if<2>(!is_wide, static_cast<const uint16_t*>(p.bias.data) + index, bias_bits_);
+    if (p.bias.data) bias_ = {p.bias.data, p.bias.dtype, p.bias.index(slice, 0, row)};
   }
 
   // `correction` is the power of two that the decoder left out.
   FP4_DEVICE Finisher finisher(const Product& p, float correction) const {
-    const uint32_t bits = materialize(bias_bits_);
     const float scale = __uint_as_float(materialize(__float_as_uint(scale_))) * correction;
-    const float bias = p.bias.dtype == Dtype::float16
-                           ? __half2float(__ushort_as_half(bits))
-                           : __uint_as_float(p.bias.dtype == Dtype::float32 ? bits : bits << 16);
-    return {scale, bias};
+    return {scale, bias_.value(p.bias.dtype)};
   }
 
  private:
   float scale_;
-  uint32_t bias_bits_ = 0;
+  LoadedFloat bias_;
 };
 
 // Stores a lane's share of the tensor cores' results. Kernels give a lane two neighbouring weight
@@ -128,7 +147,8 @@ class FragmentStore {
                            int(min(group_.end - first_token, int64_t(8 * count)))};
     const int64_t offsets =
         p_.n | out.slice_stride | out.row_stride | reinterpret_cast<uintptr_t>(out.data) / 2;
-    if (p_.gate || out.column_stride != 1 || out.dtype == Dtype::float32 || offsets % 2 != 0) {
+    if (p_.gate || p_.residual.data || out.column_stride != 1 || out.dtype == Dtype::float32 ||
+        offsets % 2 != 0) {
       write_singly(places, sums);
     } else if (out.dtype == Dtype::bfloat16) {
       write_pairs<Dtype::bfloat16>(places, sums);
@@ -138,6 +158,9 @@ class FragmentStore {
   }
 
  private:
+  template <class Float>
+  using BitsOf = std::conditional_t<sizeof(Float) == 2, uint16_t, uint32_t>;
+
   // Tokens count from the lane's first. A group begins within the first fragment.
   struct Places {
     int64_t index;
@@ -145,18 +168,19 @@ class FragmentStore {
   };
 
   // Calls `body` with a token, and its sums for the two rows.
-  template <int kCount, class Body>
-  static FP4_DEVICE void for_each_token(float (&sums)[kCount][4], Body body) {
+  template <class Value, int kCount, class Body>
+  static FP4_DEVICE void for_each_token(Value (&sums)[kCount][4], Body body) {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i)
       body(i / 2 * 8 + i % 2, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
   }
 
-  // Calls `body` with whether a token is to be written, where, and its two results.
-  template <class Out, int kCount, class Body>
-  FP4_DEVICE void for_each_place(const Places& places, float (&sums)[kCount][4], Body body) const {
-    Out* at = static_cast<Out*>(p_.out.data) + places.index;
-    for_each_token(sums, [&](int token, float first, float second) {
+  // Calls `body` with whether a token is present, where it is in `data`, and its two values.
+  template <class Element, class Value, int kCount, class Body>
+  FP4_DEVICE void for_each_place(Element* data, const Places& places, Value (&sums)[kCount][4],
+                                 Body body) const {
+    Element* at = data + places.index;
+    for_each_token(sums, [&](int token, Value& first, Value& second) {
       body(token < places.end && (token > 1 || token >= places.begin),
            at + token % 2 * p_.out.row_stride, first, second);
       if (token % 2) at += 8 * p_.out.row_stride;
@@ -175,16 +199,16 @@ class FragmentStore {
 
   template <Dtype kDtype, int kCount>
   FP4_DEVICE void write_pairs(const Places& places, float (&sums)[kCount][4]) const {
-    for_each_place<uint16_t>(places, sums,
-                             [](bool present, uint16_t* at, float first, float second) {
-                               store_if<4>(present, at, round_two<kDtype>(first, second));
-                             });
+    for_each_place(static_cast<uint16_t*>(p_.out.data), places, sums,
+                   [](bool present, uint16_t* at, float first, float second) {
+                     store_if<4>(present, at, round_two<kDtype>(first, second));
+                   });
   }
 
   // A loop over runs of fragments. Unrolled, this would be most of a kernel's code.
   template <int kCount>
   FP4_DEVICE void write_singly(Places places, float (&sums)[kCount][4]) const {
-    constexpr int kRun = kCount % 4 == 0 ? 4 : kCount % 2 == 0 ? 2 : 1;
+    constexpr int kRun = kCount % 4 == 0 && kCount != 16 ? 4 : kCount % 2 == 0 ? 2 : 1;
 #pragma unroll 1
     for (int first = 0; first < kCount && places.end > 0; first += kRun) {
       float run[kRun][4];
@@ -192,6 +216,7 @@ class FragmentStore {
       if (p_.gate)
         for_each_token(run,
                        [&](int, float& gate, float up) { gate = apply_gate(p_.gate, gate, up); });
+      if (p_.residual.data) add_residual(places, run);
       if (p_.out.dtype == Dtype::bfloat16) {
         write_run<__nv_bfloat16>(places, run);
       } else if (p_.out.dtype == Dtype::float16) {
@@ -218,15 +243,41 @@ class FragmentStore {
     }
   }
 
+  template <int kRun>
+  FP4_DEVICE void add_residual(const Places& places, float (&run)[kRun][4]) const {
+    if (p_.residual.dtype == Dtype::bfloat16) {
+      add_residual<__nv_bfloat16>(places, run);
+    } else if (p_.residual.dtype == Dtype::float16) {
+      add_residual<__half>(places, run);
+    } else {
+      add_residual<float>(places, run);
+    }
+  }
+
+  // All loads go out before the first sum waits.
+  template <class In, int kRun>
+  FP4_DEVICE void add_residual(const Places& places, float (&run)[kRun][4]) const {
+    uint32_t bits[kRun][4] = {};
+    for_each_place(static_cast<const In*>(p_.residual.data), places, bits,
+                   [&](bool present, const In* at, uint32_t& first, uint32_t& second) {
+                     load_if<sizeof(In)>(present, at, first);
+                     load_if<sizeof(In)>(present && row_ + 1 < p_.n, at + 1, second);
+                   });
+#pragma unroll
+    for (int i = 0; i < 4 * kRun; ++i)
+      run[i / 4][i % 4] += float(bit_cast<In>(BitsOf<In>(bits[i / 4][i % 4])));
+  }
+
   template <class Out, int kRun>
   FP4_DEVICE void write_run(const Places& places, float (&run)[kRun][4]) const {
-    using Bits = std::conditional_t<sizeof(Out) == 2, uint16_t, uint32_t>;
+    using Bits = BitsOf<Out>;
     const bool has_second = !p_.gate && row_ + 1 < p_.n;
-    for_each_place<Out>(places, run, [&](bool present, Out* at, float first, float second) {
-      store_if<sizeof(Out)>(present, at, bit_cast<Bits>(Out(first)));
-      store_if<sizeof(Out)>(present && has_second, at + p_.out.column_stride,
-                            bit_cast<Bits>(Out(second)));
-    });
+    for_each_place(static_cast<Out*>(p_.out.data), places, run,
+                   [&](bool present, Out* at, float first, float second) {
+                     store_if<sizeof(Out)>(present, at, bit_cast<Bits>(Out(first)));
+                     store_if<sizeof(Out)>(present && has_second, at + p_.out.column_stride,
+                                           bit_cast<Bits>(Out(second)));
+                   });
   }
 
   const Product& p_;

@@ -75,6 +75,11 @@ void with_format(Format format, Body body) {
   with_constant<Format::nvfp4, Format::mxfp4>(format, body);
 }
 
+template <class Body>
+void with_float_dtype(Dtype dtype, Body body) {
+  with_constant<Dtype::bfloat16, Dtype::float16, Dtype::float32>(dtype, body);
+}
+
 // Calls `body` with the rows and tokens of `tile`, one of `kTiles`, as compile-time constants.
 template <const auto& kTiles, size_t kIndex = 0, class Body>
 void with_tile(const Tile& tile, Body body) {

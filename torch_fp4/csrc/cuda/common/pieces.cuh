@@ -73,16 +73,16 @@ FP4_DEVICE Pair largest_pair(const Pair* pairs) {
   }
 }
 
-// A piece of float elements, as they lie in memory.
-template <Dtype kDtype>
+// A piece of float elements, or a part of one, as they lie in memory.
+template <Dtype kDtype, int kElements = kPiece>
 struct FloatPiece {
-  static constexpr int kWords = bits_per_element(kDtype);
+  static constexpr int kWords = kElements * bits_per_element(kDtype) / 32;
   uint32_t words[kWords];
 
   FloatPiece() = default;
   FP4_DEVICE FloatPiece(const uint8_t* row, int64_t first_k, int64_t k) {
     const uint8_t* start = row + first_k * (bits_per_element(kDtype) / 8);
-    const bool present[2] = {first_k < k, first_k + kPiece / 2 < k};
+    const bool present[2] = {first_k < k, first_k + kElements / 2 < k};
 #pragma unroll
     for (int i = 0; i < kWords / 4; ++i)
       set_chunk(i, present[8 * i / kWords] ? load<uint4>(start + 16 * i) : uint4{});

@@ -75,6 +75,21 @@ FP4_DEVICE T load(const void* address) {
   return *static_cast<const T*>(address);
 }
 
+// One instruction. Written in C++ it would be four.
+FP4_DEVICE const uint8_t* row_address(const uint8_t* first, uint32_t row, uint32_t stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(stride));
+  return first;
+}
+
+// With no branch, and in its place among the other loads that are written as instructions.
+FP4_DEVICE uint4 load_or_zeros(bool condition, const void* address) {
+  uint4 v = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "l"(address), "r"(int(condition)));
+  return v;
+}
+
 // Loads up to four bytes, with no branch.
 template <int kBytes>
 FP4_DEVICE void load_if(bool condition, const void* address, uint32_t& value) {

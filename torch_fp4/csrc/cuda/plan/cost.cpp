@@ -35,6 +35,9 @@ double weight_read_us(const Product& p, const Card& card) {
   return bytes / (kBytesPerMultiprocessorUs * card.sm_count);
 }
 
+// Memory is faster when whole rows are read in order.
+double row_read_us(const Product& p, const Card& card) { return 0.92 * weight_read_us(p, card); }
+
 // NVFP4 has to divide.
 bool quantizes_slowly(const Product& p) { return p.quantize_x && p.format == Format::nvfp4; }
 
@@ -49,11 +52,15 @@ double x_pass_us(const Product& p, const Plan& plan, const Card& card) {
   return 1.2 + (quantizes_slowly(p) ? 0.67 : 0) + std::max(crowded, 1.3 * millions);
 }
 
+double norm_pass_us(const Product& p, const Plan& plan) {
+  return p.norm && !applies_norm(p, plan) ? 1.5 + 1.3e-6 * p.m * p.k : 0;
+}
+
 double gemv_us(const Product& p, const Plan& plan, const Card& card) {
   const double steps =
       double(slices_of_x(p)) * p.m * gemv_row_pairs(p) * plan.k_split / (4 * card.sm_count);
   return 1.9 + (quantizes_slowly(p) ? 2.2 : 0) +
-         slowest(weight_read_us(p, card) * slices_of_x(p) * p.m / active_slices(p),
+         slowest(row_read_us(p, card) * slices_of_x(p) * p.m / active_slices(p),
                  0.11 * steps * bfloat16_parts(p));
 }
 
@@ -68,7 +75,7 @@ double skinny_us(const Product& p, const Plan& plan, const Card& card) {
   const int teams = skinny_teams(plan.k_split);
   const double tile =
       std::max((is_wide ? 0.28 : 0.24) * ceil_div(teams * plan.k_split, 4) / teams, 0.4);
-  const double read = weight_read_us(p, card) * columns / active_slices(p);
+  const double read = row_read_us(p, card) * columns / active_slices(p);
   return (p.grouped ? 2.6 : 1.4) + load_tokens +
          slowest(read, spans * tiles * tile + (runs - 1) * load_tokens);
 }
@@ -145,7 +152,7 @@ float estimate_us(const Product& p, const Plan& plan, const Card& card) {
                           : plan.kernel == Kernel::tiny   ? tiny_us
                           : plan.kernel == Kernel::mma    ? mma_us
                                                           : wgmma_us;
-  return x_pass_us(p, plan, card) + product_us(p, plan, card);
+  return norm_pass_us(p, plan) + x_pass_us(p, plan, card) + product_us(p, plan, card);
 }
 
 }  // namespace fp4::cuda

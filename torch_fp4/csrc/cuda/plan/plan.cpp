@@ -92,16 +92,15 @@ class Planner {
     const int64_t tokens = slices_of_x(p_) * p_.m;
     if (parts > 2 || k_split * parts > kGemvMaxWarps || tokens > kMaxGridSide) return;
     if (p_.w.scales.layout == ScaleLayout::blocked && !is_aligned(p_.w.scales.data, 0, 8)) return;
-    // Small blocks hand over to the next kernel sooner; a long product runs best with fewer loads
-    // in flight. Blocks are also kept short enough for their sums to fit in shared memory.
+    // Of two blocks to a multiprocessor, one can make room for the next kernel early.
+    // A block has a thread for each of its rows, and room for their sums.
     const int64_t pairs = gemv_row_pairs(p_);
-    const bool is_long = tokens * pairs * k_split > 400 * card_.sm_count;
-    int warps = 12 % k_split == 0 ? 12 : 16;
-    if (parts > 1 || (!is_long && 8 % k_split == 0)) warps = 8;
+    const int warps = parts > 1 ? 8 : 12 % k_split == 0 && 16 % k_split != 0 ? 12 : 16;
     const int per_sm = warps * parts == 8 ? 4 : 2;
-    const int64_t blocks =
-        std::max(per_sm * card_.sm_count / tokens, ceil_div(pairs * k_split, 4096));
     const int groups = std::clamp<int64_t>(warps / k_split, 1, pairs);
+    const int64_t most_pairs = std::min(4096 / k_split, 16 * k_split * groups);
+    const int64_t wave = std::max<int64_t>(per_sm * card_.sm_count / tokens, 1);
+    const int64_t blocks = round_up(ceil_div(pairs, most_pairs), wave);
     visit_(Plan{Kernel::gemv, {2 * groups, 1}, k_split, std::min(blocks, pairs / groups) * tokens});
   }
 

@@ -23,6 +23,14 @@ struct Plan {
   bool share_x = false;  // pairs of blocks copy each token once for both
 };
 
+// Whether the kernel or its own first pass normalises x. Any other needs a pass for that alone.
+constexpr bool applies_norm(const Product& p, const Plan& plan) {
+  if (p.x.dtype != Dtype::bfloat16) return false;
+  return plan.kernel == Kernel::wgmma ||
+         (plan.kernel == Kernel::gemv && plan.tile.rows >= 2 * kGemvNormWarps &&
+          p.norm.dtype == Dtype::bfloat16);
+}
+
 // plan.cpp
 
 // True if a piece of the weight is one aligned load, and its scales one more.

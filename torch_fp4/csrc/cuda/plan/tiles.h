@@ -63,6 +63,7 @@ constexpr int64_t most_token_tiles(const Product& p, int tokens) {
 
 constexpr int kGemvMaxWarps = 32;
 constexpr int kGemvWarpK = 1024;
+constexpr int kGemvNormWarps = 2;  // for each stretch of k
 
 constexpr int64_t gemv_row_pairs(const Product& p) {
   return p.w.scales.layout == ScaleLayout::blocked ? round_up(p.n, 128) / 2 : ceil_div(p.n, 2);

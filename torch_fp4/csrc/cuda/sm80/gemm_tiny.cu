@@ -182,6 +182,11 @@ __global__ void __launch_bounds__(kTinyMaxWarps* kWarpSize, 2)
     first = apply_gate_across_lanes(p.gate, first),
     second = apply_gate_across_lanes(p.gate, second);
     if (row % 2) return;
+  } else if (p.residual.data) {
+    const int64_t index = p.out.index(0, first_token + 2 * token_pair, column);
+    const LoadedFloat residuals[2] = {load_residual(p, index, true),
+                                      load_residual(p, index + p.out.row_stride, results > 1)};
+    first += residuals[0].value(p.residual.dtype), second += residuals[1].value(p.residual.dtype);
   }
   store_float(out, p.out.dtype, 0, first);
   if (results > 1) store_float(out, p.out.dtype, p.out.row_stride, second);

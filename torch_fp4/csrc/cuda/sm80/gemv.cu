@@ -4,27 +4,32 @@
 // A block owns a run of weight rows, balanced to the row. Its warps form a grid: along one axis
 // each takes 1024 of k, along the other every so many pairs of rows. A lane keeps its 32
 // activations in registers for the whole kernel, and streams its 16 bytes of each row past them,
-// so every load is 512 consecutive bytes and nothing but the final sums touches shared memory.
+// so every load is 512 consecutive bytes and no weight touches shared memory.
 //
 // The tensor cores do the multiply-adds. Row g of an mma is not a weight row but the stretch of
 // one that quad g holds, column g is the same stretch of x, and the diagonal has the dot products.
-#include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
+#include "cuda/sm80/gemv_token.cuh"
 
 namespace fp4::cuda {
 namespace {
 
-// How many pairs of rows a warp loads ahead, into its registers.
-constexpr int kPairsInFlight = 2;
-
+// What the first loads need comes first: each 64 bytes of parameters cost a cache miss.
 struct Parameters {
-  Product p;
   int pairs_per_block;
-  int longer_blocks;           // the first so many take one pair more
-  int pair_step, member_step;  // in stored rows
-  int prefetched;              // pairs, into L2
+  int longer_blocks;                // the first so many take one pair more
+  uint32_t pair_step, member_step;  // in stored rows
+  uint32_t k, last_row, code_stride, scale_stride;
+  const uint8_t *codes, *scales;
+  int64_t code_slice_stride, scale_slice_stride;
+  bool
+      is_brief;  // no warp has more than two pairs, so a second prefetch would only delay the first
+  Product p;
 };
+
+// Either of the last two has row-major scales.
+enum class Mode { plain, grouped, normed };
 
 // The order in which rows are visited, two at a time. With blocked scales it is the order of the
 // scales in memory, so that one block uses the whole of each sector that it fetches.
@@ -40,13 +45,12 @@ template <Format kFormat, ScaleLayout kLayout>
 class WeightColumn {
  public:
   FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k) : in_(&in) {
-    const Product& p = in.p;
-    const uint32_t k = min(first_k, int(p.k) - kPiece);
-    codes_ = materialize(p.w.data + slice * p.w.slice_stride + k / 2);
+    const uint32_t k = min(uint32_t(first_k), in.k - kPiece);
+    codes_ = materialize(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2);
     // Blocked scales are loaded a word at a time.
     const uint32_t column = k / block_size(kFormat),
                    in_word = kLayout == ScaleLayout::blocked ? column % 4 : 0;
-    scales_ = materialize(p.w.scales.data + slice * p.w.scales.slice_stride +
+    scales_ = materialize(in.scales + uint32_t(slice) * in.scale_slice_stride +
                           scale_column_offset(kLayout, column - in_word));
     scale_shift_ = 8 * in_word;
   }
@@ -87,13 +91,14 @@ class WeightColumn {
     const int stored = kLayout == ScaleLayout::row
                            ? pair * in_->pair_step + member * in_->member_step
                            : row_at<kLayout>(pair, member);
-    return min(stored, int(in_->p.n) - 1);
+    return min(uint32_t(stored), in_->last_row);
   }
   FP4_DEVICE const uint8_t* codes(int pair, int member) const {
-    return codes_ + uint64_t(row(pair, member)) * uint32_t(in_->p.w.row_stride);
+    return row_address(codes_, row(pair, member), in_->code_stride);
   }
   FP4_DEVICE const uint8_t* scales(int pair, int member) const {
-    const uint32_t stride = in_->p.w.scales.row_stride;
+    const uint32_t stride = in_->scale_stride;
+    if (kLayout == ScaleLayout::row) return row_address(scales_, row(pair, member), stride);
     if (kLayout == ScaleLayout::blocked)  // the padding makes every pair readable
       return scales_ + (uint64_t(uint32_t(pair) / 64 * 128) * stride + uint32_t(pair) % 64 * 8);
     return scales_ + scale_row_offset(kLayout, row(pair, member), stride);
@@ -102,44 +107,6 @@ class WeightColumn {
   const Parameters* in_;
   const uint8_t *codes_, *scales_;
   uint32_t scale_shift_;
-};
-
-// A lane's piece of the token.
-template <Format kFormat, Source kSource>
-class Token {
-  // NVFP4 and FP8 values all fit in float16, to which Blackwell converts codes in hardware.
-  static constexpr bool kIsFloat16 = FP4_NATIVE_E2M1 && kFormat == Format::nvfp4 &&
-                                     (kSource == Source::narrow || kSource == Source::quantized);
-
- public:
-  static constexpr int kParts = kSource == Source::wide ? 2 : 1;
-  static constexpr float kCorrection = kIsFloat16 ? 1 : kSumCorrection<kFormat>;
-
-  FP4_DEVICE Token(const Product& p, int slice, int first_k) {
-    if constexpr (kSource == Source::bfloat16) {
-      const uint8_t* piece = p.x.data + slice * p.x.slice_stride + 2 * first_k;
-      const auto load_chunk = [&](int byte) {
-        return first_k < p.k ? load<uint4>(piece + byte) : uint4{};
-      };
-      to_word_order(load_staggered(load_chunk), 0, pairs_[0]);
-    } else {
-#pragma unroll
-      for (int part = 0; part < kParts; ++part)
-        load_activations<kFormat, kSource>(p, slice, 0, first_k, part, pairs_[part]);
-    }
-    if constexpr (kIsFloat16) to_float16_in_memory_order(pairs_[0]);
-  }
-
-  FP4_DEVICE void multiply(const PackedPiece (&rows)[2], float (&sums)[kParts][4]) const {
-    if constexpr (kIsFloat16) {
-      multiply_piece_in_float16(rows, pairs_[0], sums[0]);
-    } else {
-      multiply_piece<kFormat>(rows, pairs_, sums);
-    }
-  }
-
- private:
-  Pair pairs_[kParts][kPiece / 2];
 };
 
 // Sums the two diagonals of an mma's result. Lane 0 gets the upper one and lane 4 the lower.
@@ -156,34 +123,52 @@ FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
   return sum + __shfl_xor_sync(kAllLanes, sum, 18);
 }
 
-// Adds up the warps' sums, in a fixed order, and stores the block's rows.
-template <ScaleLayout kLayout>
-FP4_DEVICE void finish_rows(const Product& p, int token, int slice, int first_pair, int pairs,
-                            const float* partial_sums, float correction) {
-  const int first = warp_uniform(thread_in_block()), threads = threads_in_block();
-  if (first >= 2 * pairs) {
-    // Most warps have no row to finish, and make room for the next kernel.
-    asm volatile("bar.arrive 0, %0;" ::"r"(threads) : "memory");
-    return;
+// A thread finishes at most one row of its block. It loads that row's terms before the main loop,
+// since nothing would hide their latency after it.
+template <ScaleLayout kLayout, bool kScalesToken>
+class OwnRow {
+ public:
+  FP4_DEVICE OwnRow(const Product& p, int token, int slice, int first_pair, int pairs)
+      : p_(p), token_(token), first_pair_(first_pair), pairs_(pairs) {
+    if (!is_in_use()) return;
+    terms_ = {p, slice, row()};
+    residual_ = load_residual(p, row(), row() < p.n);
+    if (kScalesToken) token_scale_ = p.x.global_scale.at(token, 0);
   }
-#pragma unroll 1
-  for (int start = first; start < 2 * pairs; start += threads) {
-    const int i = min(start + lane(), 2 * pairs - 1),
-              row = row_at<kLayout>(first_pair + i / 2, i % 2);
-    const float token_scale = p.x.global_scale.at(token, 0);
-    const Finisher finish = RowTerms(p, slice, row).finisher(p, correction);
-    void* out = materialize(address_of(p.out, token, 0, p.gate ? row / 2 : row));
-    const bool stores = start + lane() < 2 * pairs && row < p.n && !(p.gate && i % 2);
-    // All that needs no sums comes first: what follows holds up the next kernel.
-    if (start == first) asm volatile("bar.sync 0, %0;" ::"r"(threads) : "memory");
+
+  // Adds up the warps' sums in a fixed order. The whole block calls it.
+  FP4_DEVICE void finish(const float* partial_sums, float correction) const {
+    // All that needs no sums comes first: what follows the barrier holds up the next kernel.
+    Finisher finish = {};
+    float residual = 0;
+    void* out = nullptr;
+    if (is_in_use()) {
+      finish = terms_.finisher(p_, correction);
+      residual = residual_.value(p_.residual.dtype);
+      if (thread_in_block() < 2 * pairs_ && row() < p_.n && !(p_.gate && row() % 2))
+        out = materialize(address_of(p_.out, token_, 0, p_.gate ? row() / 2 : row()));
+    }
+    __syncthreads();
+    if (!is_in_use()) return;
     float sum = 0;
 #pragma unroll 4
-    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs * warp + i];
-    float result = finish(sum, token_scale);
-    if (p.gate) result = apply_gate_across_lanes(p.gate, result);
-    if (stores) store_float(out, p.out.dtype, 0, result);
+    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs_ * warp + index()];
+    float result = finish(sum, token_scale_);
+    result = p_.gate ? apply_gate_across_lanes(p_.gate, result) : result + residual;
+    if (out) store_float(out, p_.out.dtype, 0, result);
   }
-}
+
+ private:
+  FP4_DEVICE bool is_in_use() const { return thread_in_block() - int(threadIdx.x) < 2 * pairs_; }
+  FP4_DEVICE int index() const { return min(thread_in_block(), 2 * pairs_ - 1); }
+  FP4_DEVICE int row() const { return row_at<kLayout>(first_pair_ + index() / 2, index() % 2); }
+
+  const Product& p_;
+  int token_, first_pair_, pairs_;
+  RowTerms terms_;
+  LoadedFloat residual_;
+  float token_scale_ = 1;
+};
 
 // For a token that no group has.
 FP4_DEVICE void zero_rows(const Product& p, int token, int first_pair, int pairs) {
@@ -196,10 +181,18 @@ FP4_DEVICE void zero_rows(const Product& p, int token, int first_pair, int pairs
 }
 
 // 64 registers let 32 warps share a multiprocessor.
-template <Format kFormat, ScaleLayout kLayout, Source kSource, bool kGrouped>
+template <Format kFormat, ScaleLayout kLayout, Source kSource, Mode kMode>
 __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     gemv_kernel(const __grid_constant__ Parameters in) {
-  extern __shared__ float partial_sums[];  // [warps along k][rows of the block]
+  constexpr bool kGrouped = kMode == Mode::grouped, kNormed = kMode == Mode::normed;
+  // A warp loads the next pair of rows, and prefetches the one after to L2. Tiled scales are not
+  // prefetched and wide x has half the warps, so they load two.
+  constexpr bool kPrefetches = kLayout == ScaleLayout::row;
+  constexpr int kPairsInFlight = kPrefetches && kSource != Source::wide ? 1 : 2;
+  // Any normalised token, and then the sums as [warps along k][rows of the block].
+  extern __shared__ uint4 shared[];
+  float* partial_sums =
+      reinterpret_cast<float*>(shared + (kNormed ? NormedToken::length(blockDim.y) : 0));
   const Product& p = in.p;
   const int token = blockIdx.y, block = blockIdx.x;
   const int first_pair = block * in.pairs_per_block + min(block, in.longer_blocks);
@@ -211,10 +204,10 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   // The offsets may not be written yet. They nearly always are, so they serve as a guess.
   int slice = kGrouped ? max(SliceFinder(p).slice_of(token), 0) : token;
   WeightColumn<kFormat, kLayout> w(in, slice, first_k);
+  if (kNormed) NormedToken::prefetch_weight(p);
   w.prefetch_first_scales(begin);
-#pragma unroll 1
-  for (int pair = begin; pair < min(end, begin + in.prefetched * step); pair += step)
-    w.prefetch_pair(pair);
+  w.prefetch_pair(begin);
+  if (kPrefetches && !in.is_brief && begin + step < end) w.prefetch_pair(begin + step);
   wait_for_previous_kernel();
 
   const SliceFinder finder(p, kGrouped);
@@ -223,9 +216,16 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 #pragma unroll
     for (int i = 0; i < kPairsInFlight; ++i) w.load_pair(min(begin + i * step, end - 1), rows[i]);
   };
-  // The general quantiser needs all the registers.
-  if (kSource != Source::quantized) load_first_pairs();
-  const Token<kFormat, kSource> x(p, token, first_k);
+  const auto x = [&] {
+    if constexpr (kNormed) {
+      NormedToken::write(p, shared, load_first_pairs);
+      return Token<kFormat, kSource>(shared);
+    } else {
+      // The general quantiser needs all the registers.
+      if (kSource != Source::quantized) load_first_pairs();
+      return Token<kFormat, kSource>(p, token, first_k);
+    }
+  }();
   if (kSource == Source::quantized) load_first_pairs();
   let_next_kernel_start();
   if constexpr (kGrouped) {
@@ -234,6 +234,8 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     if (slice < 0) return zero_rows(p, token, first_pair, pairs);
     if (slice != guess) w = {in, slice, first_k}, load_first_pairs();
   }
+  constexpr bool kScalesToken = kSource == Source::narrow || kSource == Source::quantized;
+  const OwnRow<kLayout, kScalesToken> own_row(p, token, slice, first_pair, pairs);
 
   float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
   // Every warp has a pair. Behind a test for that, the first loads would be made to wait for x.
@@ -243,18 +245,21 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     for (int i = 0; i < kPairsInFlight; ++i) {
       const int pair = round + i * step;
       if (i > 0 && pair >= end) break;
-      if (pair + in.prefetched * step < end) w.prefetch_pair(pair + in.prefetched * step);
+      const int next = pair + kPairsInFlight * step;
+      if (kPrefetches && next + step < end) w.prefetch_pair(next + step);
       float sums[x.kParts][4] = {};
       w.pick_scales(rows[i]);
       x.multiply(rows[i], sums);
-      if (pair + kPairsInFlight * step < end) w.load_pair(pair + kPairsInFlight * step, rows[i]);
+      if (next < end) w.load_pair(next, rows[i]);
       const float sum = sum_diagonals(sums);
       if ((threadIdx.x & ~4) == 0) *own_sum = sum;
       own_sum += 2 * step;
     }
+    // Left alone, some warps fall microseconds behind, and end with too few loads in flight.
+    if (round - begin + (kPairsInFlight + 2) * step <= pairs) __syncthreads();
   } while ((round += kPairsInFlight * step) < end);
 
-  finish_rows<kLayout>(p, token, slice, first_pair, pairs, partial_sums, x.kCorrection);
+  own_row.finish(partial_sums, x.kCorrection);
 }
 
 }  // namespace
@@ -262,30 +267,42 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
   const int tokens = slices_of_x(p) * p.m;
   const int pairs = gemv_row_pairs(p), blocks = plan.blocks / tokens;
-  // Prefetches hold up all loads behind them, those of x too, which only a long run makes up for.
-  // Rows that straddle L2's lines fetch more than they ask for.
-  const bool prefetches_far = pairs > 2 * blocks * plan.tile.rows && p.w.row_stride % 128 == 0;
-  Parameters in = {p,
-                   pairs / blocks,
-                   pairs % blocks,
-                   int(p.stored_row(2)),
-                   int(p.stored_row(1)),
-                   prefetches_far ? 3 : 2};
-  const Grid grid = {dim3(blocks, tokens), dim3(kWarpSize, plan.k_split, plan.tile.rows / 2),
-                     2 * sizeof(float) * plan.k_split * ceil_div(pairs, blocks)};
+  const int most_pairs = ceil_div(pairs, blocks), row_warps = plan.tile.rows / 2;
+  Parameters in = {.pairs_per_block = pairs / blocks,
+                   .longer_blocks = pairs % blocks,
+                   .pair_step = uint32_t(p.stored_row(2)),
+                   .member_step = uint32_t(p.stored_row(1)),
+                   .k = uint32_t(p.k),
+                   .last_row = uint32_t(p.n - 1),
+                   .code_stride = uint32_t(p.w.row_stride),
+                   .scale_stride = uint32_t(p.w.scales.row_stride),
+                   .codes = p.w.data,
+                   .scales = p.w.scales.data,
+                   .code_slice_stride = p.w.slice_stride,
+                   .scale_slice_stride = p.w.scales.slice_stride,
+                   .is_brief = most_pairs <= 2 * row_warps,
+                   .p = p};
   // Each token of a grouped product is a slice of its own.
   if (p.grouped) in.p.x.slice_stride = p.x.row_stride, in.p.out.slice_stride = p.out.row_stride;
+  const size_t token_bytes = p.norm ? sizeof(uint4) * NormedToken::length(plan.k_split) : 0;
+  const Grid grid = {dim3(blocks, tokens), dim3(kWarpSize, plan.k_split, row_warps),
+                     token_bytes + 2 * sizeof(float) * plan.k_split * most_pairs};
+
   with_format_and_source(p, [&](auto format, auto source) {
     constexpr Format kFormat = decltype(format)::value;
     constexpr Source kSource = decltype(source)::value;
+    constexpr ScaleLayout kRow = ScaleLayout::row;
     if constexpr (kSource == Source::bfloat16 || kSource == Source::wide) {
       if (p.grouped)
-        return launch<gemv_kernel<kFormat, ScaleLayout::row, kSource, true>>(queue, grid, in);
+        return launch<gemv_kernel<kFormat, kRow, kSource, Mode::grouped>>(queue, grid, in);
     }
-    with_constant<ScaleLayout::row, ScaleLayout::blocked, ScaleLayout::aiter>(
+    if constexpr (kSource == Source::bfloat16) {
+      if (p.norm) return launch<gemv_kernel<kFormat, kRow, kSource, Mode::normed>>(queue, grid, in);
+    }
+    with_constant<kRow, ScaleLayout::blocked, ScaleLayout::aiter>(
         p.w.scales.layout, [&](auto layout) {
           if constexpr (kFormat == Format::mxfp4 || layout() != ScaleLayout::aiter)
-            launch<gemv_kernel<kFormat, layout(), kSource, false>>(queue, grid, in);
+            launch<gemv_kernel<kFormat, layout(), kSource, Mode::plain>>(queue, grid, in);
         });
   });
 }

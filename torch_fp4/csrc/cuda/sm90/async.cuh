@@ -94,6 +94,14 @@ FP4_DEVICE void fence_before_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// What L2 does with the bytes of a copy. Those that are read once should leave first, and spare x.
+FP4_DEVICE uint64_t cache_policy(bool is_read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
 // A multiple of 16 bytes, counted on the barrier.
 FP4_DEVICE void copy_bytes(uint32_t to, uint32_t barrier, const void* from, int bytes) {
   asm volatile(
@@ -104,8 +112,9 @@ FP4_DEVICE void copy_bytes(uint32_t to, uint32_t barrier, const void* from, int 
 }
 
 // Writes 16 bytes: so many from memory, and then zeros. All 16 must be readable.
-FP4_DEVICE void copy_chunk(uint32_t to, uintptr_t from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+FP4_DEVICE void copy_chunk(uint32_t to, uintptr_t from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(bytes), "l"(policy)
                : "memory");
 }
 
@@ -177,6 +186,16 @@ struct BoxSource {
         "[%0], [%1, {%2, 0, %3, %4}], [%5];" ::"r"(to),
         "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)),
         "r"(barrier)
+        : "memory");
+  }
+
+  FP4_DEVICE void copy(uint32_t to, uint32_t barrier, int slice, int row, int byte,
+                       uint64_t policy) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, 0, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(byte / kElement), "r"(row >> row_shift), "r"(min(slice, last_slice)),
+        "r"(barrier), "l"(policy)
         : "memory");
   }
 

@@ -82,7 +82,8 @@ FP4_DEVICE void prefetch_tile(const Parameters& in, const Run& run, int first_ro
 
 // What lies past the end of k becomes zeros.
 template <Format kFormat>
-FP4_DEVICE void copy_scales(const Parameters& in, const Slot& slot, uintptr_t row, int k) {
+FP4_DEVICE void copy_scales(const Parameters& in, const Slot& slot, uintptr_t row, int k,
+                            uint64_t policy) {
   const int end = row % 16 + k / block_size(kFormat);
   const uint32_t to = slot.data + kRows * in.code_pitch + lane() / 2 * in.scale_pitch;
 #pragma unroll 1
@@ -90,7 +91,7 @@ FP4_DEVICE void copy_scales(const Parameters& in, const Slot& slot, uintptr_t ro
     const uintptr_t from = row / 16 * 16 + (byte < end ? byte : 0);
     const int bytes = min(max(end - byte, 0), 16);
     if (from + 16 <= in.scales_end) {
-      copy_chunk(to + byte, from, bytes);
+      copy_chunk(to + byte, from, bytes, policy);
     } else {
       copy_chunk_slowly(to + byte, from, bytes);
     }
@@ -102,14 +103,11 @@ FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
   const Product& p = in.p;
   const int k = min(in.runs.span, int(p.k) - run.first_k);
   if (run.first_load == 0) {
-    // The tokens will queue behind these, which only a long run can afford twice.
-    prefetch_tile<kFormat>(in, run, run.first_row, k);
-    if (run.tiles > 4) prefetch_tile<kFormat>(in, run, run.first_row + kRows, k);
+    prefetch_tile<kFormat>(in, run, run.first_row, k);  // just one: the tokens queue behind it
     wait_for_previous_kernel();
   }
-  uint32_t load = run.first_load;
-  const auto claim = [&] {
-    const Slot slot(in, shared, load++);
+  const auto claim = [&](uint32_t load) {
+    const Slot slot(in, shared, load);
     wait_for_phase(slot.empty, slot.parity ^ 1);
     return slot;
   };
@@ -119,10 +117,17 @@ FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
     if (is_elected()) arrive_expecting(slot.full, bulk_bytes);
   };
 
-  const uint8_t* token = p.x.row(run.group.slice, run.first_token) + 2 * run.first_k;
+  // Blocks that all ask for the same tokens at once queue at a few of L2's slices. Taking turns
+  // delays the first product, which only a long run makes up for.
+  constexpr int kMostLoads = kSkinnyTile.tokens / kSkinnySlotTokens;
+  const int turn = run.tiles > 4 ? blockIdx.x : 0;
 #pragma unroll 1
-  for (int left = run.tokens; left > 0; left -= kSkinnySlotTokens) {
-    const Slot slot = claim();
+  for (int j = 0; j < kMostLoads; ++j) {
+    const int load = (j + turn) % kMostLoads, first = load * kSkinnySlotTokens,
+              left = run.tokens - first;
+    if (left <= 0) continue;
+    const Slot slot = claim(run.first_load + load);
+    const uint8_t* token = p.x.row(run.group.slice, run.first_token + first) + 2 * run.first_k;
 #pragma unroll
     for (int i = 0; i < kSkinnySlotTokens; ++i, token += p.x.row_stride)
       if (i < left && is_elected())
@@ -130,16 +135,20 @@ FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
     report_filled(slot, min(left, kSkinnySlotTokens) * 2 * k);
   }
 
+  // A group with more tokens reads its weight again.
+  const uint64_t policy = cache_policy(run.group.end - run.group.begin <= kSkinnyTile.tokens);
 #pragma unroll 1
   for (int i = 0, row = run.first_row; i < run.tiles; ++i, row += kRows) {
     const uintptr_t scales = lane_scales<kFormat>(p, run, row);
+    const uint32_t load = run.first_load + run.token_loads + i;
     if (i >= in.tiles_in_flight) {
       const Slot earlier(in, shared, load - in.tiles_in_flight);
       wait_for_phase(earlier.full, earlier.parity);
     }
-    const Slot slot = claim();
-    if (is_elected()) in.w.copy(slot.data, slot.full, run.group.slice, row, run.first_k / 2);
-    copy_scales<kFormat>(in, slot, scales, k);
+    const Slot slot = claim(load);
+    if (is_elected())
+      in.w.copy(slot.data, slot.full, run.group.slice, row, run.first_k / 2, policy);
+    copy_scales<kFormat>(in, slot, scales, k, policy);
     report_filled(slot, kRows * in.code_pitch);
   }
 }

@@ -66,10 +66,14 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
   const int64_t slice_bytes = round_up(p.m, 8) * parts * bytes;
   auto* data = static_cast<uint8_t*>(scratch.allocate(slices_of_x(p) * slice_bytes));
   const Grid grid = {dim3(ceil_div(4 * slices_of_x(p) * p.m * stages, kPassThreads)), kPassThreads};
-  with_format_and_source(p, [&](auto format, auto source) {
-    launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m), parts,
-                                               data);
-  });
+  if (p.norm) {
+    launch_norm(p, {data, bytes, true}, queue);
+  } else {
+    with_format_and_source(p, [&](auto format, auto source) {
+      launch<reorder_kernel<format(), source()>>(queue, grid, p, Divisor(stages), Divisor(p.m),
+                                                 parts, data);
+    });
+  }
   return {{data, Dtype::bfloat16, CodeLayout::row, slice_bytes, bytes},
           wgmma_token_rows(p),
           bytes,

@@ -1,4 +1,5 @@
-// From sums to results, four neighbours at a time: global scales, bias, gate and one rounding.
+// From sums to results, four neighbours at a time: global scales, bias, gate or residual, and one
+// rounding.
 #pragma once
 
 #include "hip/common/pieces.h"
@@ -62,7 +63,8 @@ class Epilogue {
     }
     if (p_.bias.data) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) result.bias[i] = bias_at(p_.bias.index(slice, 0, row(i)));
+      for (int i = 0; i < 4; ++i)
+        result.bias[i] = element(p_.bias, p_.bias.index(slice, 0, row(i)));
     }
     return result;
   }
@@ -70,7 +72,13 @@ class Epilogue {
   // Columns beyond the edge are dropped.
   FP4_DEVICE void operator()(const Columns& columns, int64_t token, Floats sums) const {
     const auto [slice, first, scale, bias] = columns;
-    const Floats values = sums * scale * p_.x.global_scale.at(slice, token) + bias;
+    Floats values = sums * scale * p_.x.global_scale.at(slice, token) + bias;
+    if (p_.residual.data) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        values[i] +=
+            element(p_.residual, p_.out.index(slice, token, std::min(first + i, p_.n - 1)));
+    }
     if (!p_.gate) return store_results<4>(slice, token, first, p_.n, values);
     const Floats gated = {p_.gate(values[0], values[1]), p_.gate(values[2], values[3])};
     store_results<2>(slice, token, first / 2, p_.n / 2, gated);
@@ -83,11 +91,11 @@ class Epilogue {
   }
 
  private:
-  FP4_DEVICE float bias_at(int64_t index) const {
-    const auto& bias = p_.bias;
-    if (bias.dtype == Dtype::float32) return static_cast<const float*>(bias.data)[index];
-    const uint32_t bits = static_cast<const uint16_t*>(bias.data)[index];
-    return bias.dtype == Dtype::float16 ? to_float<Dtype::float16>(bits)
+  template <class View>
+  static FP4_DEVICE float element(const View& view, int64_t index) {
+    if (view.dtype == Dtype::float32) return static_cast<const float*>(view.data)[index];
+    const uint32_t bits = static_cast<const uint16_t*>(view.data)[index];
+    return view.dtype == Dtype::float16 ? to_float<Dtype::float16>(bits)
                                         : to_float<Dtype::bfloat16>(bits);
   }
 

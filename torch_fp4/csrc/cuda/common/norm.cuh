@@ -1,0 +1,66 @@
+// The steps of an RMS norm. A block's threads share a token, eight elements at a time.
+#pragma once
+
+#include "cuda/common/epilogue.cuh"
+#include "cuda/common/pieces.cuh"
+
+namespace fp4::cuda {
+
+template <Dtype kDtype>
+using Eight = FloatPiece<kDtype, 8>;
+
+template <Dtype kDtype>
+FP4_DEVICE float sum_of_squares(const Eight<kDtype>& x) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum = fmaf(x[i], x[i], sum);
+  return sum;
+}
+
+FP4_DEVICE float sum_over_warp(float value) {
+#pragma unroll
+  for (int lanes = 1; lanes < kWarpSize; lanes *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, lanes);
+  return value;
+}
+
+// A token's factor, from the squares that the first `warps` of a block hold.
+class BlockNorm {
+ public:
+  FP4_DEVICE BlockNorm(const Norm& norm, float k, int warps) : norm_(norm), k_(k), warps_(warps) {}
+
+  FP4_DEVICE void add(float squares, int warp) const {
+    squares = sum_over_warp(squares);
+    if (lane() == 0) of_warps()[warp] = squares;
+  }
+
+  // After a barrier.
+  FP4_DEVICE float factor() const {
+    return norm_.factor(__fdividef(sum_over_warp(lane() < warps_ ? of_warps()[lane()] : 0), k_));
+  }
+
+ private:
+  static FP4_DEVICE float* of_warps() {
+    __shared__ float sums[kWarpSize];
+    return sums;
+  }
+
+  const Norm& norm_;
+  float k_;
+  int warps_;
+};
+
+template <Dtype kDtype, Dtype kWeightDtype>
+FP4_DEVICE Eight<kDtype> normalize(const Norm& norm, const Eight<kDtype>& x, float factor,
+                                   const Eight<kWeightDtype>& weight) {
+  const auto at = [&](int i) { return norm(x[i], factor, weight[i]); };
+  Eight<kDtype> result;
+#pragma unroll
+  for (int i = 0; i < result.kWords; ++i) {
+    result.words[i] = kDtype == Dtype::float32 ? __float_as_uint(at(i))
+                                               : round_two<kDtype>(at(2 * i), at(2 * i + 1));
+  }
+  return result;
+}
+
+}  // namespace fp4::cuda
