@@ -309,6 +309,11 @@ def steered(model):
     return model
 
 
+def patched(model):
+    model.model.norm.forward = torch.tanh
+    return model
+
+
 def prompt_tuned(model):
     peft = pytest.importorskip("peft")
     return with_adapter(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
@@ -321,6 +326,7 @@ def prompt_tuned(model):
         (lambda: float_model("qwen3_moe"), {}, "experts are not quantised"),
         (lambda: float_model("gemma4_text", hidden_size_per_layer_input=8), {}, "config sets"),
         (lambda: steered(packed_model()), {}, "model.layers.0 has a hook"),
+        (lambda: patched(packed_model()), {}, "the `forward` of model.norm has been replaced"),
         (lambda: prompt_tuned(packed_model()), {}, "adds tokens to the model's prompt"),
         (lambda: with_adapter(float_model(), use_dora=True), {}, "has a variant of LoRA"),
         (lambda: packed_model(attention_dropout=0.5).train(), {}, "in training mode"),

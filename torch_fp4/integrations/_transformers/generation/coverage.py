@@ -120,7 +120,9 @@ def _is_prompt_tuned(model: Any) -> bool:
 
 def _why_not_modules(model: Any) -> str | None:
     for name, module in model.named_modules():
-        if "forward" in vars(module) or any(_foreign_hooks(module)):
+        if "forward" in vars(module):
+            return f"the `forward` of {name or 'the model'} has been replaced"
+        if any(_foreign_hooks(module)):
             return f"{name or 'the model'} has a hook, which a CUDA graph would not call"
     decoder = model.get_decoder()
     known = (*_KNOWN_MODULES, f"{type(decoder).__module__}.")
