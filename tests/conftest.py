@@ -71,10 +71,14 @@ def _transformers_as_it_was():
     """Importing the integration changes transformers for good, and some tests need it unchanged."""
     yield
     if sys.modules.pop("torch_fp4.integrations.transformers", None):
-        from transformers import PreTrainedConfig, modeling_utils
+        from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 
-        modeling_utils.get_hf_quantizer = modeling_utils.get_hf_quantizer.__wrapped__
-        PreTrainedConfig.get_config_dict = classmethod(PreTrainedConfig.get_config_dict.__wrapped__)
+        for owner, name, kind in (
+            (modeling_utils, "get_hf_quantizer", lambda function: function),
+            (PreTrainedConfig, "get_config_dict", classmethod),
+            (PreTrainedModel, "_finalize_model_loading", staticmethod),
+        ):
+            setattr(owner, name, kind(getattr(owner, name).__wrapped__))
 
 
 @pytest.fixture

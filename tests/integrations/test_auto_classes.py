@@ -12,6 +12,7 @@ from tiny_models import (
     assert_same_logits,
     edit_json,
     edit_tensors,
+    gpt2,
     gpt_oss,
     llama,
     llava,
@@ -65,7 +66,6 @@ def test_offload(make, exporter, format, offload_buffers, load, device, tmp_path
     )
     assert all(each.is_meta for each in model.model.layers[1].parameters())
     assert_same_logits(model, twin)
-    pytest.importorskip("accelerate").hooks.remove_hook_from_submodules(model.model.layers[0])
 
 
 @each_family
@@ -155,6 +155,53 @@ def test_a_loaded_model_is_like_any_other(make, exporter, format, load, tmp_path
     assert_same_logits(load(tmp_path / "ours"), twin)
     assert_same_logits(copy.deepcopy(model).float(), twin)
     assert_same_logits(pickle.loads(pickle.dumps(model)), twin)
+
+
+@pytest.mark.parametrize("make", [gpt2, lambda: llama(tie_word_embeddings=True)])
+@pytest.mark.parametrize("share", [0.1, 0.7])
+def test_offload_with_tied_or_initialised_weights(make, share, load, tmp_path):
+    packed = torch_fp4.quantize_model(make(), "nvfp4")
+    torch_fp4.save_pretrained(packed, tmp_path / "model")
+    memory = {"cpu": int(share * packed.get_memory_footprint())}
+    model = load(
+        tmp_path / "model", device_map="auto", max_memory=memory, offload_folder=tmp_path / "o"
+    )
+    assert "disk" in model.hf_device_map.values()
+    torch.testing.assert_close(model(TOKENS).logits, logits(packed), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("make", [llama, qwen3_moe])
+def test_an_adapter_on_a_model_offloaded_to_disk(make, integration, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)  # PEFT writes copies of the offloaded files here
+    export(make(), tmp_path / "base", compressed_tensors, "nvfp4")
+    model = AutoModelForCausalLM.from_pretrained(str(tmp_path / "base"))
+    memory = {"cpu": int(0.7 * model.get_memory_footprint())}
+    config = peft.LoraConfig(
+        target_modules=["v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    (adapted := peft.get_peft_model(model, config)).save_pretrained(tmp_path / "adapter")
+    offloaded = peft.AutoPeftModelForCausalLM.from_pretrained(
+        tmp_path / "adapter", device_map="auto", max_memory=memory, offload_folder=tmp_path / "o"
+    )
+    assert "disk" in offloaded.hf_device_map.values()
+    assert_same_logits(offloaded, adapted)
+
+
+def test_the_config_keeps_the_quantisation_settings(load, tmp_path):
+    twin = export(llama(), tmp_path, compressed_tensors, "nvfp4")
+    config = load(tmp_path).config
+    assert_same_logits(load(tmp_path, config=config), twin)
+    config.save_pretrained(tmp_path)
+    assert_same_logits(load(tmp_path), twin)
+
+
+def test_a_config_without_them_loads_no_random_weights(integration, tmp_path):
+    twin = export(llama(), tmp_path, compressed_tensors, "nvfp4")
+    with pytest.raises(
+        ValueError, match="weight_packed, but the config in use has no quantization"
+    ):
+        AutoModelForCausalLM.from_pretrained(tmp_path, config=twin.config)
 
 
 def test_w4a4_on_request(integration, tmp_path, caplog):

@@ -6,7 +6,16 @@ import pytest
 import torch
 from exporters import export, modelopt
 from safetensors.torch import load_file
-from tiny_models import gpt_oss, llama, llava, mixtral, qwen3_moe, transformers
+from tiny_models import (
+    SIZES,
+    assert_same_logits,
+    gpt_oss,
+    llama,
+    llava,
+    mixtral,
+    qwen3_moe,
+    transformers,
+)
 
 from torch_fp4 import fuse_projections, quantize_model, save_pretrained
 
@@ -50,6 +59,30 @@ def test_shard_by_shard(form, tmp_path):
     for shard in tmp_path.glob("*.safetensors"):
         model.load_state_dict(load_file(shard), strict=False)
     assert_same_state(model, saved, 2**-23)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_packed_layer_that_is_now_in_float(format, is_file, tmp_path):
+    """Format version 1 packed some layers whose weights their model reads."""
+    saved, model = (quantize_model(llama(), format, skip=skip) for skip in ((), "o_proj"))
+    save_pretrained(saved, tmp_path)
+    model.load_state_dict(
+        load_file(tmp_path / "model.safetensors") if is_file else saved.state_dict()
+    )
+    assert_same_logits(model, saved)
+
+
+def test_a_float_tensor_stored_among_the_experts(tmp_path):
+    if not hasattr(transformers, "LagunaConfig"):
+        pytest.skip("this transformers has no Laguna")
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = transformers.LagunaForCausalLM(transformers.LagunaConfig(**SIZES | sizes))
+    saved = quantize_model(copy.deepcopy(model), "nvfp4")
+    saved.model.layers[1].mlp.gate.e_score_correction_bias.data.normal_()
+    save_pretrained(saved, tmp_path)
+    quantize_model(model, "nvfp4").load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_same_state(model, saved)
 
 
 def test_a_compiled_part(tmp_path):

@@ -14,7 +14,7 @@ def holds_packed(module: Module) -> bool:
     return any(isinstance(each, PackedModule) for each in module.modules())
 
 
-def wrap(owner: type, name: str, guard: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, guard: Callable[..., Any]) -> None:
     """From now on the method calls `guard(method, *its_arguments)`. A second call does nothing."""
     held = inspect.getattr_static(owner, name, None)
     method: Any = getattr(held, "__func__", held)

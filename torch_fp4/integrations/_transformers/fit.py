@@ -23,6 +23,9 @@ def module_of(model: Module, tensor_name: str) -> Module | None:
 def put_placeholder(model: Module, name: str, placeholder: Module) -> list[str]:
     """Returns the names of its tensors."""
     model.set_submodule(name, placeholder)
+    # An offloaded tensor stays in place as it is, and the module above may try to initialise it.
+    for tensor in placeholder.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
     # Some families draw the random weights of experts from the module above them.
     parent = module_of(model, name)
     if isinstance(placeholder, Experts) and parent and not parent._non_persistent_buffers_set:

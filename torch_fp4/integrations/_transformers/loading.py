@@ -4,6 +4,7 @@ The files are ours to open because transformers reads JSON in plain UTF-8 alone,
 choose code to run. All that follows is as for `AutoModel`.
 """
 
+import copy
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -91,7 +92,8 @@ def load_model(
     dtype = _parse_dtype(options.pop("torch_dtype", dtype))
     device, request = _usable(device), request or Request()
     model_class, config, options = read_architecture(folder, trust_remote_code, **options)
-    options.setdefault("config", config)
+    options["config"] = config = copy.deepcopy(options.get("config", config))
+    vars(config).pop("quantization_config", None)  # the files say how they are stored
     options.setdefault("use_kernels", False)
     options.setdefault("generation_config", read_generation_config(folder))
 
@@ -109,7 +111,7 @@ def load_model(
             **options,
         )
     except Exception as error:
-        _name_the_files(error, folder, model_class, options["config"])
+        _name_the_files(error, folder, model_class, config)
         raise
     model = loaded[0] if options.get("output_loading_info") else loaded  # type: ignore[index]
     model.name_or_path = model.config.name_or_path = folder.name

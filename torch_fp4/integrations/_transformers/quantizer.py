@@ -5,7 +5,7 @@ modules into the empty model, and transformers' loader fills it, asking `sources
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch_fp4._models.quantization import leave_float_fast_paths
 from torch_fp4.integrations._guards.wrapping import holds_packed
 from torch_fp4.integrations._transformers.config import METHOD, Fp4Config, Request
 from torch_fp4.integrations._transformers.export import export_settings, export_tensors
+from torch_fp4.integrations._transformers.fit import module_of
 from torch_fp4.integrations._transformers.plan import plan_loading
 from torch_fp4.integrations._transformers.savable import (
     check_whole,
@@ -36,10 +37,12 @@ _logger = logging.getLogger("torch_fp4")
 
 @dataclass(frozen=True)
 class _Load:
-    checkpoint_name: str
+    checkpoint: Checkpoint
     request: Request
     sources: list[Source]
     shapes: dict[str, torch.Size]
+    may_use_disk: bool
+    marks: dict[str, str] = field(default_factory=dict)
 
 
 @register_quantizer(METHOD)
@@ -58,7 +61,11 @@ class Quantizer(HfQuantizer):
             self._device_map = device_map
 
     def _process_model_before_weight_loading(
-        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **_: Any
+        self,
+        model: PreTrainedModel,
+        checkpoint_files: list[str] | None = None,
+        device_map: Any = None,
+        **_: Any,
     ) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError(
@@ -73,12 +80,14 @@ class Quantizer(HfQuantizer):
             )
         sources = plan_loading(model, checkpoint, request)
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self._load = _Load(checkpoint.name, request, sources, shapes)
+        may_use_disk = isinstance(device_map, str) or "disk" in (device_map or {}).values()
+        self._load = _Load(checkpoint, request, sources, shapes, may_use_disk)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        if self._load is None:
+        if (load := self._load) is None:
             return weight_conversions
-        return with_sources(weight_conversions, self._load.sources, self._read)
+        floats = load.checkpoint.plain if load.may_use_disk else ()
+        return with_sources(weight_conversions, load.sources, self._read, floats, load.marks)
 
     def _read(self, source: Source) -> dict[str, Tensor]:
         tensors = source.read(self._device_of(source.targets[0]))
@@ -94,20 +103,27 @@ class Quantizer(HfQuantizer):
         return get_device(self._device_map, name, valid_torch_device=True)
 
     def postprocess_model(self, model: PreTrainedModel, **_: Any) -> None:
-        if (load := self._load) is not None:
-            # Given a quantiser, transformers 5.17 takes what its converters make in any shape.
-            for name, tensor in model.state_dict().items():
-                if tensor.shape != (expected := load.shapes.get(name, tensor.shape)):
-                    raise ValueError(
-                        f"{name} has shape {list(tensor.shape)} in {load.checkpoint_name}, "
-                        f"where {CONFIG} implies {list(expected)}"
-                    )
-            if load.sources:
-                leave_float_fast_paths(model)
-            if load.request.quantize_x:
-                say_that_experts_are_weight_only(model)
+        load = self._load
+        assert load
+        load.marks.clear()
+        # Given a quantiser, transformers 5.17 takes what its converters make in any shape.
+        for name, tensor in model.state_dict().items():
+            if tensor.shape != (expected := load.shapes.get(name, tensor.shape)):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)} in {load.checkpoint.name}, "
+                    f"where {CONFIG} implies {list(expected)}"
+                )
+        _find_tied_weights_on_disk(model)
+        if load.sources:
+            leave_float_fast_paths(model)
+        if load.request.quantize_x:
+            say_that_experts_are_weight_only(model)
         _forget_loading(model)
         attach_quantizer(model)
+        if (convention := load.checkpoint.convention) and holds_packed(model):
+            # For a user who writes the config back into the checkpoint's folder.
+            method = {"quant_method": convention.methods[0]}
+            model.config.quantization_config = method | dict(convention.settings)
 
     def get_state_dict_and_metadata(
         self, model: PreTrainedModel
@@ -147,8 +163,17 @@ def attach_quantizer(model: PreTrainedModel) -> None:
     model.hqq_quantized = True  # type: ignore[assignment]
 
 
+def _find_tied_weights_on_disk(model: PreTrainedModel) -> None:
+    """transformers lists a tied weight as offloaded only if it stays in the checkpoint's file."""
+    for tied, source in model.all_tied_weights_keys.items():
+        hook = getattr(module_of(model, tied), "_hf_hook", None)
+        offloaded = getattr(getattr(hook, "weights_map", None), "dataset", None)
+        if source in (index := getattr(offloaded, "index", {})):
+            index.setdefault(tied, index[source])
+
+
 def _forget_loading(model: PreTrainedModel) -> None:
-    """A request keeps the checkpoint's files open, and saving says afresh what the layers are."""
+    """A request keeps the checkpoint's files open."""
     for config in (getattr(part, "config", None) for part in model.modules()):
         if isinstance(getattr(config, "quantization_config", None), Fp4Config | Request):
             delattr(config, "quantization_config")

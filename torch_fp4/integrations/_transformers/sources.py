@@ -4,6 +4,7 @@ Left to itself, the loader would cast E4M3 scales by value, hold two copies of e
 experts, and turn our refusals into a report. So it reads none of these tensors: it asks us.
 """
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,7 @@ from transformers.core_model_loading import (
 from torch_fp4._checkpoints.stored import Stored
 from torch_fp4.nn._packed import Device
 
-_PATTERN = "torch_fp4_source"
+_SUPPLIED, _COPIED = "torch_fp4_supplied", "torch_fp4_copied"
 
 
 @dataclass(frozen=True)
@@ -33,45 +34,67 @@ class Source:
 
 
 def with_sources(
-    transforms: list[Any], sources: Iterable[Source], read: Callable[[Source], dict[str, Tensor]]
+    transforms: list[Any],
+    sources: Iterable[Source],
+    read: Callable[[Source], dict[str, Tensor]],
+    floats: Iterable[str],
+    marks: dict[str, str],
 ) -> list[Any]:
-    """transformers' renamings and converters, with two more that take the sources' tensors."""
+    """transformers' renamings and converters, with ours around them.
+
+    `floats` are the checkpoint's other tensors. They load as usual, but are copied when they are
+    offloaded to disk: PEFT takes every tensor of an offloaded file as it is stored, packed or not.
+    Ours act through `marks`, which this fills. Clear it before an adapter's tensors follow.
+    """
+    copies = copy.deepcopy(transforms)  # they remember what they have matched
+    renamings = [each for each in copies if isinstance(each, WeightRenaming)]
+    converters = [each for each in copies if isinstance(each, WeightConverter)]
     by_stored = {stored.name: source for source in sources for stored in source.stored}
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    # Ours comes last, so that the others notice their use and are reversed on saving.
-    claims = {
-        rename_source_key(name, renamings, [])[0]: by_stored[name].targets[0]
-        for name in sorted(by_stored, key=dot_natural_key)
-    }
+    for name in sorted({*by_stored, *floats}, key=dot_natural_key):
+        renamed, _ = rename_source_key(name, renamings, [])
+        if name in by_stored:
+            marks[renamed] = f"{_SUPPLIED}:{by_stored[name].targets[0]}"
+        elif rename_source_key(renamed, [], converters)[1] is None:
+            marks[renamed] = f"{_COPIED}:{renamed}"
     by_target = {source.targets[0]: source for source in by_stored.values()}
-    return [_Supply(by_target, read), *transforms, _Claim(claims)]
+    # The marks come last, so that the other renamings notice their use and are reversed on saving.
+    return [_Supply(by_target, read), _Copy(_COPIED), *transforms, _Mark(marks)]
 
 
-class _Claim(WeightRenaming):
-    """Marks a source's stored tensors, so that nothing else takes them for the model's."""
+class _Mark(WeightRenaming):
+    """Marks stored tensors for our converters, so that nothing else takes them for the model's."""
 
-    def __init__(self, claims: dict[str, str]) -> None:
-        super().__init__(_PATTERN, _PATTERN)
-        self._claims = claims
+    def __init__(self, marks: dict[str, str]) -> None:
+        super().__init__(_SUPPLIED, _SUPPLIED)
+        self._marks = marks
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        if target := self._claims.get(source_key):
-            return f"{_PATTERN}:{target}", _PATTERN
-        return source_key, None
+        marked = self._marks.get(source_key)
+        return (marked, _SUPPLIED) if marked else (source_key, None)
 
 
-class _Supply(WeightConverter):
-    """Answers for the marked tensors with what their source reads."""
+class _OfMarked(WeightConverter):
+    def __init__(self, mark: str) -> None:
+        super().__init__(mark, mark, [Concatenate()])  # it insists on an operation
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        mark, _, target = source_key.partition(":")
+        return (target, mark) if mark in self.source_patterns else (source_key, None)
+
+
+class _Copy(_OfMarked):
+    def convert(self, layer_name: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {layer_name: self.materialize_tensors()[_COPIED]}
+
+
+class _Supply(_OfMarked):
+    """Answers with what a source reads."""
 
     def __init__(
         self, sources: dict[str, Source], read: Callable[[Source], dict[str, Tensor]]
     ) -> None:
-        super().__init__(_PATTERN, _PATTERN, [Concatenate()])  # it insists on an operation
+        super().__init__(_SUPPLIED)
         self._sources, self._read = sources, read
-
-    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        mark, _, target = source_key.partition(":")
-        return (target, _PATTERN) if mark == _PATTERN else (source_key, None)
 
     def add_tensor(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -2,38 +2,39 @@
 
 transformers picks a quantiser by `quant_method` alone. That will not do: the same methods name
 formats that are not FP4, and many ModelOpt checkpoints keep their settings in a file that it never
-reads. So two of its functions are wrapped. Both leave every other checkpoint as they find it.
+reads. So some of its functions are wrapped. They leave every other checkpoint as they find it.
 """
 
-import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, modeling_utils
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.utils.hub import cached_file
 
 from torch_fp4._checkpoints.checkpoint import read_convention
-from torch_fp4._checkpoints.exporters import declares_fp4, settings_in
+from torch_fp4._checkpoints.exporters import declares_fp4, gpt_oss, settings_in
+from torch_fp4._checkpoints.exporters.compressed_tensors import CompressedTensors
 from torch_fp4._checkpoints.folder import CONFIG, HUB_OPTIONS, MODELOPT_CONFIG, Folder
 from torch_fp4._checkpoints.shards import read_index
+from torch_fp4.integrations._guards.wrapping import wrap
 from torch_fp4.integrations._transformers import quantizer  # noqa: F401
 from torch_fp4.integrations._transformers.config import Fp4Config, Request
 
-_get_config_dict = PreTrainedConfig.get_config_dict.__func__  # type: ignore[attr-defined]
-_get_hf_quantizer = modeling_utils.get_hf_quantizer  # type: ignore[attr-defined]
-
 
 def turn_on() -> None:
-    PreTrainedConfig.get_config_dict = classmethod(_read_config)  # type: ignore[method-assign, assignment, arg-type]
-    modeling_utils.get_hf_quantizer = _choose_quantizer  # type: ignore[attr-defined]
+    wrap(PreTrainedConfig, "get_config_dict", _read_config)
+    wrap(modeling_utils, "get_hf_quantizer", _choose_quantizer)
+    wrap(PreTrainedModel, "_finalize_model_loading", _refuse_unread_codes)
 
 
-@functools.wraps(_get_config_dict)
-def _read_config(cls: type, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+def _read_config(
+    read: Callable[..., Any], cls: type, pretrained_model_name_or_path: Any, **kwargs: Any
+) -> Any:
     """Adds ModelOpt's settings to the config, and holds an FP4 one to the limits on files."""
     name = os.fspath(pretrained_model_name_or_path)
-    config, unused = _get_config_dict(cls, name, **kwargs)
+    config, unused = read(cls, name, **kwargs)
     settings = settings_in(config) if isinstance(config, dict) and config else False
     if (settings is None or declares_fp4(settings)) and not os.path.isfile(name):
         where = {key: kwargs[key] for key in (*HUB_OPTIONS, "subfolder") if key in kwargs}
@@ -62,8 +63,9 @@ def _add_settings(config: dict[str, Any], folder: Folder) -> None:
             config["quantization_config"] = {"quant_method": "modelopt", **convention.settings}
 
 
-@functools.wraps(_get_hf_quantizer)
-def _choose_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+def _choose_quantizer(
+    choose: Callable[..., Any], config: Any, quantization_config: Any, *args: Any, **kwargs: Any
+) -> Any:
     """A `quantization_config` of another library is the user's choice, and stands."""
     holders = (config, config.get_text_config(decoder=True))
     declaring = [each for each in holders if declares_fp4(getattr(each, "quantization_config", 0))]
@@ -73,4 +75,18 @@ def _choose_quantizer(config: Any, quantization_config: Any, *args: Any, **kwarg
         quantization_config = quantization_config or Request()
         if os.path.isdir(name := config.name_or_path):
             read_index(Folder(name, Path(name)))  # transformers would not name a damaged one
-    return _get_hf_quantizer(config, quantization_config, *args, **kwargs)
+    return choose(config, quantization_config, *args, **kwargs)
+
+
+def _refuse_unread_codes(
+    finalize: Callable[..., Any], model: PreTrainedModel, load_config: Any, loading_info: Any
+) -> Any:
+    """transformers would pass over them, and draw those layers' weights at random."""
+    endings = (f".{CompressedTensors.codes}", f"_proj{gpt_oss.CODES}")
+    codes = [name for name in loading_info.unexpected_keys if name.endswith(endings)]
+    if codes and loading_info.missing_keys and load_config.hf_quantizer is None:
+        raise ValueError(
+            f"{load_config.pretrained_model_name_or_path} has packed weights such as {min(codes)}, "
+            "but the config in use has no quantization_config; use the checkpoint's own"
+        )
+    return finalize(model, load_config, loading_info)
