@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file
 from tiny_experts import relative_error
 from tiny_models import (
-    SIZES,
     TOKENS,
     assert_same_logits,
     edit_json,
@@ -195,25 +194,20 @@ def test_the_gate_is_found_by_trying_it():
         lambda g, u: silu(g).clamp(max=10) * u.clamp(-10, 10),
         lambda g, u: silu(g) * u.clamp(min=-5000),
     ):
-        with pytest.raises(ValueError, match="the activation of Qwen3MoeExperts is not SwiGLU"):
+        with pytest.raises(ValueError, match="the gate of Qwen3MoeExperts is neither SwiGLU nor"):
             gate_of(other)
-
-
-def llama4():
-    config = transformers.Llama4TextConfig(
-        **SIZES, head_dim=16, intermediate_size_mlp=32, num_local_experts=2
-    )
-    return transformers.Llama4ForCausalLM(config)
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: qwen3_moe(hidden_act="gelu"), "the activation of Qwen3MoeExperts is not SwiGLU"),
+        (
+            lambda: qwen3_moe(hidden_act="prelu"),
+            "Qwen3MoeExperts has a act_fn.weight besides its projections",
+        ),
         (lambda: qwen3_moe(moe_intermediate_size=48), "in_features is not a multiple of 32"),
-        (llama4, "Llama4TextExperts does not follow transformers' interface for experts"),
     ],
-    ids=["gelu", "size", "form"],
+    ids=["learnt activation", "size"],
 )
 def test_other_experts_are_left_with_the_reason(make, reason, caplog):
     model = quantize_model(make(), "mxfp4")
@@ -294,7 +288,7 @@ def test_bad_tensors(message, load, tmp_path):
 @pytest.mark.parametrize(
     ("make", "settings", "message"),
     [
-        (mixtral, {"hidden_act": "gelu"}, "cannot stay packed: the activation of MixtralExperts"),
+        (mixtral, {"hidden_act": "prelu"}, "cannot stay packed: MixtralExperts has a act_fn"),
         (mixtral, {"num_local_experts": 3}, r"experts\.3\.w\d\.weight_packed in .* has no place"),
         (mixtral, {"intermediate_size": 48}, "cannot stay packed: intermediate_size must be a"),
         (gpt_oss, {"intermediate_size": 64}, r"up_proj_blocks in .* implies \[4, 128, 64\]"),

@@ -17,7 +17,7 @@ from torch_fp4 import from_pretrained, fuse_projections, quantize_model, save_pr
 MODELS = {
     "llama": lambda: llama(attention_bias=True, tie_word_embeddings=True),
     "gpt2": tiny_models.gpt2,
-    "float_experts": lambda: tiny_models.qwen3_moe(hidden_act="gelu"),
+    "float_experts": lambda: tiny_models.qwen3_moe(hidden_act="prelu"),
     "llava": tiny_models.llava,
 }
 

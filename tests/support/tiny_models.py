@@ -109,9 +109,9 @@ def matrices_of(layer):
     """Views, each [out, in]. An expert's gate and up are one."""
     if hasattr(layer, "weight"):
         return [layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T]
-    if type(layer).__name__ == "GptOssExperts":
+    if type(layer).__name__ in ("GptOssExperts", "Llama4TextExperts"):
         return [*layer.gate_up_proj.mT, *layer.down_proj.mT]
-    return [*layer.gate_up_proj, *layer.down_proj]
+    return [*(layer.gate_up_proj if layer.has_gate else layer.up_proj), *layer.down_proj]
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch_fp4 import _checks
 from torch_fp4._quantized import Quantized, quantize
 from torch_fp4.nn._call import call_op
-from torch_fp4.nn._float_experts import FloatExperts
+from torch_fp4.nn._float_experts import Activation, FloatExperts, Form
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite
 from torch_fp4.nn._routing import route
 from torch_fp4.nn._saved_form import restore_experts
@@ -101,6 +101,7 @@ class Experts(Module):
     """
 
     _share: ExpertShare | None = None
+    _is_gated = True
 
     def __init__(
         self,
@@ -159,7 +160,7 @@ class Experts(Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A state may come from a quantised model whose experts were left in float."""
         sizes = self.num_experts, self.hidden_size, self.intermediate_size
-        if source := FloatExperts.take(state_dict, prefix, sizes, self._gate()):
+        if source := FloatExperts.take(state_dict, prefix, sizes, self._form()):
             name = prefix.removesuffix(".") or "experts"
             check_finite_experts(name, source)
             packed = quantize_experts(source, self.format, "search", share_global_scales=True)
@@ -175,12 +176,21 @@ class Experts(Module):
     def _gate(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _PLAIN_GATE}
 
+    def _activation(self) -> Activation | None:
+        """That of a float module which is not SwiGLU."""
+        return getattr(self, "act_fn", None)
+
+    def _form(self) -> Form:
+        return Form(self._gate(), self._activation(), self._is_gated)
+
     def _held(self) -> range:
         """The experts whose weights this process holds."""
         return range(self.num_experts) if self._share is None else self._share.held
 
     def _parts(self) -> dict[str, tuple[Projection, slice]]:
         """Where an expert's three matrices are: in which projection, and in which of its rows."""
+        if not self._is_gated:
+            return {"up": (self.gate_up, _ALL), "down": (self.down, _ALL)}
         half = self.intermediate_size
         gate, up = slice(half), slice(half, None)
         if self.interleaved:
@@ -208,8 +218,27 @@ class Experts(Module):
     def _weighted_sum(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         """Over the experts that this process holds, which `index` counts from 0. In float32."""
         routing = route(index, len(self._held()))
-        gated = self.gate_up(routing.dispatch(x), routing.offsets, **self._gate())
-        return routing.combine(self.down(gated, routing.offsets), weights)
+        return routing.combine(self._mlps(routing.dispatch(x), routing.offsets), weights)
+
+    def _mlps(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        if (activation := self._activation()) is None:
+            hidden = self.gate_up(rows, offsets, **self._gate())
+        elif self._is_gated:
+            gate, up = self.gate_up(rows, offsets).chunk(2, dim=-1)
+            hidden = activation(gate) * up
+        else:
+            hidden = activation(self.gate_up(rows, offsets))
+        result: Tensor = self.down(hidden, offsets)
+        return result
+
+
+class EveryTokenExperts(Experts):
+    """Called as Llama 4's are: with a copy of every token for each expert, already weighted."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.reshape(-1, self.hidden_size)
+        ends = torch.arange(1, self.num_experts + 1, dtype=torch.int32, device=rows.device)
+        return self._mlps(rows, ends * (rows.shape[0] // self.num_experts))
 
 
 def say_that_experts_are_weight_only(model: Module) -> None:
@@ -225,9 +254,16 @@ def check_finite_experts(name: str, source: FloatExperts) -> None:
 def empty_like(source: FloatExperts, format: str, device: Device) -> Experts:
     has_bias = bool(source.biases)
     dtype = source.biases["down"].dtype if has_bias else None
-    return Experts(
-        *source.sizes, has_bias, format=format, device=device, dtype=dtype, **source.gate
-    )
+    form, (count, hidden_size, intermediate_size) = source.form, source.sizes
+    kind = EveryTokenExperts if form.takes_every_token else Experts
+    experts = kind(*source.sizes, has_bias, format=format, device=device, dtype=dtype, **form.gate)
+    if form.activation is not None:
+        experts.act_fn = form.activation  # type: ignore[assignment]
+    if not form.is_gated:
+        shape = count, intermediate_size, hidden_size
+        experts.gate_up = Projection(shape, has_bias, format, device, dtype)
+        experts._is_gated = False
+    return experts
 
 
 @torch.no_grad()

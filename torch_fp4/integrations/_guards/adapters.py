@@ -27,7 +27,7 @@ _STARTS_THAT_READ_THE_WEIGHT = {
     "orthogonal": "orthogonal initialisation",
     "pissa": "PiSSA",
 }
-_FLOAT_STACKS = ("gate_up_proj", "down_proj")
+_FLOAT_STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _UNCHECKED = "_fp4_targets_are_unchecked"
 
 
