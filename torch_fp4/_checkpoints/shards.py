@@ -42,26 +42,32 @@ def open_shards(folder: Folder, files: Iterable[Path] | None, *, mapped: bool) -
     return tensors
 
 
-def read_index(folder: Folder) -> dict[str, str]:
+def read_index(folder: Folder, index: str = INDEX) -> dict[str, str]:
     """The file of each tensor. Where there is a single file too, transformers reads that alone."""
-    if folder.has(SINGLE_FILE) or not folder.has(INDEX):
+    if (index == INDEX and folder.has(SINGLE_FILE)) or not folder.has(index):
         return {}
-    file_of = folder.read_json(INDEX).get("weight_map")
+    file_of = folder.read_json(index).get("weight_map")
     if not isinstance(file_of, dict) or not all(isinstance(each, str) for each in file_of.values()):
-        raise ValueError(f"{folder.path / INDEX} must have a weight_map from tensors to file names")
+        raise ValueError(f"{folder.path / index} must have a weight_map from tensors to file names")
     file_names = set(file_of.values())
     if (count := len(file_names)) > _MAX_SHARDS:
         raise ValueError(
-            f"{folder.path / INDEX} names {count} files, over the limit of {_MAX_SHARDS}"
+            f"{folder.path / index} names {count} files, over the limit of {_MAX_SHARDS}"
         )
     for file_name in file_names:
         # Windows' rules know both separators. Links pass, as the hub's cache is made of them.
         path = PureWindowsPath(file_name)
         if path.anchor or ".." in path.parts:
-            raise ValueError(f"{folder.path / INDEX} names {file_name!r}, which leaves the folder")
+            raise ValueError(f"{folder.path / index} names {file_name!r}, which leaves the folder")
         if path.suffix != ".safetensors":
-            raise ValueError(f"{folder.path / INDEX} names {file_name!r}, not a safetensors file")
+            raise ValueError(f"{folder.path / index} names {file_name!r}, not a safetensors file")
     return file_of
+
+
+def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The mapped tensors of a file that belongs to no folder, and its header's metadata."""
+    opener = functools.cache(functools.partial(_open_file, mapped=True))
+    return _read_header(path, opener), opener(path).metadata() or {}
 
 
 def _find_files(folder: Folder) -> list[Path]:

@@ -32,11 +32,16 @@ _CHECKPOINT_FILES = (
 
 @contextlib.contextmanager
 def staged(
-    folder: str | os.PathLike[str], *, overwrite: bool, with_tokenizer: bool = False
+    folder: str | os.PathLike[str],
+    *,
+    overwrite: bool,
+    with_tokenizer: bool = False,
+    replaces: tuple[str, ...] = _CHECKPOINT_FILES,
 ) -> Iterator[Path]:
     """Gives an empty folder whose files appear in `folder` if the block ends without an error.
 
     `with_tokenizer` says that the tokenizer in `folder`, if any, is the earlier checkpoint's too.
+    `replaces` has the patterns of that checkpoint's own files.
     """
     if not os.fspath(folder):
         raise ValueError("the folder to save in must have a name, got ''")
@@ -63,7 +68,7 @@ def staged(
         _flush(new)
         if exists:
             tokenizer = (*TOKENIZER_FILES, TOKENIZER_CODE) if with_tokenizer else ()
-            _swap_files(new, target, old, (*_CHECKPOINT_FILES, *tokenizer))
+            _swap_files(new, target, old, (*replaces, *tokenizer))
         else:
             new.rename(target)
         shutil.rmtree(old, ignore_errors=True)
