@@ -4,53 +4,18 @@ import copy
 
 import pytest
 import torch
+from tiny_diffusion import assert_same_sample, diffusers, flux, wan
 from tiny_models import packed_names, rounded_copy
 from vocabulary import assert_equal
 
 from torch_fp4 import quantize_model
 
-diffusers = pytest.importorskip("diffusers")
 pytest.importorskip("peft")
-
-
-def flux():
-    sizes = {
-        "num_layers": 1,
-        "num_single_layers": 1,
-        "in_channels": 16,
-        "axes_dims_rope": (4, 4, 8),
-    }
-    widths = {"joint_attention_dim": 32, "pooled_projection_dim": 32}
-    heads = {"attention_head_dim": 16, "num_attention_heads": 2}
-    return diffusers.FluxTransformer2DModel(**sizes, **widths, **heads).eval(), {
-        "hidden_states": torch.randn(1, 6, 16),
-        "encoder_hidden_states": torch.randn(1, 4, 32),
-        "pooled_projections": torch.randn(1, 32),
-        "timestep": torch.tensor([0.5]),
-        "img_ids": torch.rand(6, 3),
-        "txt_ids": torch.rand(4, 3),
-    }
-
-
-def wan():
-    sizes = {"num_layers": 1, "in_channels": 4, "out_channels": 4, "rope_max_seq_len": 8}
-    widths = {"text_dim": 32, "freq_dim": 32, "ffn_dim": 64}
-    heads = {"attention_head_dim": 16, "num_attention_heads": 2}
-    return diffusers.WanTransformer3DModel(**sizes, **widths, **heads).eval(), {
-        "hidden_states": torch.randn(1, 4, 1, 4, 4),
-        "encoder_hidden_states": torch.randn(1, 4, 32),
-        "timestep": torch.tensor([500]),
-    }
 
 
 def packed_and_twin(original):
     packed = quantize_model(copy.deepcopy(original), "nvfp4")
     return packed, rounded_copy(original, packed_names(packed), "nvfp4")
-
-
-@torch.no_grad()
-def assert_same_sample(packed, twin, inputs):
-    torch.testing.assert_close(packed(**inputs)[0], twin(**inputs)[0], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("make", [flux, wan])

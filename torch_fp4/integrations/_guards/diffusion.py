@@ -1,7 +1,10 @@
-"""diffusers' `fuse_qkv_projections`, and FLUX.1's `load_lora_weights`."""
+"""diffusers' `save_pretrained` and `fuse_qkv_projections`, and FLUX.1's `load_lora_weights`."""
 
 import importlib
+import inspect
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,12 +18,47 @@ _FUSED = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
 
 def guard_owner(owner: Module) -> None:
     """For a module that has just been given a packed layer."""
+    guard_saving()
     homes = [base.__module__ for base in type(owner).__mro__]
     if any(home.startswith("diffusers.") for home in homes):
         wrap(type(owner), "fuse_projections", _fuse)
     if "diffusers.models.transformers.transformer_flux" in homes:
         loader = importlib.import_module("diffusers.loaders.lora_pipeline").FluxLoraLoaderMixin
         wrap(loader, "_calculate_module_shape", _shape_of_values)
+        wrap(loader, "_maybe_expand_transformer_param_shape_or_error_", _widen)
+
+
+def guard_saving() -> None:
+    if models := sys.modules.get("diffusers.models.modeling_utils"):
+        wrap(models.ModelMixin, "save_pretrained", _save_model)
+        pipelines = importlib.import_module("diffusers.pipelines.pipeline_utils")
+        wrap(pipelines.DiffusionPipeline, "save_pretrained", _save_pipeline)
+
+
+def _by_name(method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    _, *names = inspect.signature(method).parameters
+    return dict(zip(names, args, strict=False), **kwargs)
+
+
+def _save_model(save: Callable[..., Any], model: Module, *args: Any, **kwargs: Any) -> Any:
+    if not holds_packed(model):
+        return save(model, *args, **kwargs)
+    from torch_fp4.integrations._diffusers import saving
+
+    return saving.save(save, model, **_by_name(save, args, kwargs))
+
+
+def _save_pipeline(save: Callable[..., Any], pipeline: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its parts are saved in turn, so a packed one must be refused before the first of them."""
+    options = _by_name(save, args, kwargs)
+    for name in pipeline.config:
+        part = vars(pipeline).get(name)
+        part = getattr(part, "_orig_mod", part)  # what torch.compile wrapped
+        if isinstance(part, sys.modules["diffusers"].ModelMixin) and holds_packed(part):
+            from torch_fp4.integrations._diffusers import saving
+
+            saving.export(part, Path(options["save_directory"], name), options)
+    return save(pipeline, *args, **kwargs)
 
 
 def _fuse(fuse: Callable[..., Any], attention: Module, *args: Any, **kwargs: Any) -> Any:
@@ -30,6 +68,28 @@ def _fuse(fuse: Callable[..., Any], attention: Module, *args: Any, **kwargs: Any
             "weights; call it on the float model, before quantize_model"
         )
     return fuse(attention, *args, **kwargs)
+
+
+def _widen(
+    widen: Callable[..., bool],
+    loader: type,
+    transformer: Module,
+    lora_state_dict: dict[str, torch.Tensor] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> bool:
+    """A control LoRA has more inputs than its layer, which diffusers then pads with zeros."""
+    modules = {name.removesuffix(".base_layer"): each for name, each in transformer.named_modules()}
+    for key, tensor in (lora_state_dict or {}).items():
+        name, _, matrix = key.removeprefix("transformer.").rpartition(".lora_")
+        if isinstance(layer := modules.get(name), Linear) and (
+            (matrix == "A.weight" and tensor.shape[1] > layer.in_features)
+            or (matrix == "B.weight" and tensor.shape[0] > layer.out_features)
+        ):
+            raise ValueError(
+                f"the LoRA would widen {name}, which is packed; quantise with skip={name!r}"
+            )
+    return widen(loader, transformer, lora_state_dict, *args, **kwargs)
 
 
 def _shape_of_values(

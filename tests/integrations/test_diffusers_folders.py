@@ -1,0 +1,195 @@
+"""diffusers' `from_pretrained` and `save_pretrained`, and `Fp4Config`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from exporters import modelopt, settings_of
+from safetensors.torch import save_file
+from tiny_diffusion import FAMILIES, assert_same_sample, diffusers, flux, sample, wan
+from tiny_models import edit_json, files_in, packed_names, rounded_copy
+from vocabulary import assert_equal
+
+from torch_fp4 import quantize_model
+from torch_fp4.integrations.diffusers import Fp4Config
+
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+@pytest.mark.parametrize("make", FAMILIES)
+@pytest.mark.parametrize(("format", "shard"), [("nvfp4", "20KB"), ("mxfp4", "1GB")])
+def test_saving_goes_round(make, format, shard, tmp_path, device):
+    original, inputs = make()
+    packed = quantize_model(copy.deepcopy(original).to(device), format)
+    twin = rounded_copy(original, packed_names(packed), format)
+    assert_same_sample(packed, twin, inputs)
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        packed.save_pretrained(folder, max_shard_size=shard)
+        assert "quantization_config" not in packed.config
+        loaded, info = type(packed).from_pretrained(
+            folder, device_map=device, output_loading_info=True
+        )
+        assert not any(info.values())
+        assert packed_names(loaded) == packed_names(packed) != []
+        assert_same_sample(loaded, twin, inputs)
+        packed = loaded
+    assert_same_sample(pickle.loads(pickle.dumps(loaded)), twin, inputs)
+
+
+@pytest.mark.parametrize("make", FAMILIES)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (None, {}),
+        (torch.bfloat16, {}),
+        (torch.float16, {"format": "mxfp4", "rule": "floor", "skip": "proj_out"}),
+    ],
+)
+def test_fp4config_gives_the_bytes_of_quantize_model(make, dtype, options, tmp_path, device):
+    original, inputs = make()
+    original.save_pretrained(tmp_path, max_shard_size="50KB")
+    where = {"torch_dtype": dtype, "device_map": device}
+    load = type(original).from_pretrained
+    loaded = load(tmp_path, quantization_config=Fp4Config(**options), **where)
+    expected = quantize_model(load(tmp_path, **where), **({"format": "nvfp4"} | options))
+    assert packed_names(loaded)
+    assert_equal(loaded.state_dict(), expected.state_dict())
+    assert_equal(sample(loaded, inputs), sample(expected, inputs))
+
+
+def test_what_a_model_keeps_in_float32_stays_so(tmp_path):
+    packed = quantize_model(wan()[0], "nvfp4")
+    packed.save_pretrained(tmp_path)
+    loaded = diffusers.AutoModel.from_pretrained(str(tmp_path), torch_dtype=torch.bfloat16)
+    assert loaded.dtype == loaded.proj_out.bias.dtype == torch.bfloat16
+    for name in ("condition_embedder.time_embedder.linear_2.weight", "blocks.0.scale_shift_table"):
+        assert_equal(loaded.get_parameter(name), packed.get_parameter(name))
+    scales = [each.proj_out.weight_global_scale for each in (loaded, packed)]
+    torch.testing.assert_close(*scales, rtol=2e-7, atol=0)
+
+
+def test_a_folder_of_modelopt(tmp_path):
+    twin, inputs = flux()
+    tensors = dict(twin.state_dict())
+    for name, weight in twin.state_dict().items():
+        if weight.dim() == 2 and "attn" in name:
+            encoded, values = modelopt(name, weight.shape, "nvfp4")
+            tensors |= encoded
+            weight.copy_(values)
+    twin.save_config(tmp_path)
+    save_file(tensors, tmp_path / WEIGHTS)
+    settings = settings_of(modelopt, "nvfp4")
+    edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=settings))
+    assert_same_sample(type(twin).from_pretrained(tmp_path), twin, inputs)
+    w4a4 = type(twin).from_pretrained(tmp_path, quantization_config=Fp4Config(quantize_x=True))
+    layer = w4a4.transformer_blocks[0].attn.to_q
+    assert layer.quantize_x
+    assert layer.input_global_scale == 0.25
+
+
+def test_offloading_to_disk(tmp_path):
+    original, inputs = flux()
+    packed = quantize_model(original, "nvfp4")
+    packed.save_pretrained(tmp_path)
+    places = {name: "disk" if "blocks" in name else "cpu" for name, _ in packed.named_children()}
+    loaded = type(packed).from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offload"
+    )
+    assert_same_sample(loaded, packed, inputs)
+    with pytest.raises(ValueError, match="offloaded"):
+        loaded.save_pretrained(tmp_path / "again")
+
+
+def test_float_checkpoints_are_left_to_diffusers(tmp_path):
+    original, _ = flux()
+    original.save_pretrained(tmp_path, max_shard_size="50KB")
+    loaded = type(original).from_pretrained(tmp_path)
+    assert not hasattr(loaded, "hf_quantizer")
+    assert_equal(loaded.state_dict(), original.state_dict())
+
+
+def test_saving_replaces_an_earlier_model_whole(tmp_path):
+    original, inputs = flux()
+    original.save_pretrained(tmp_path, max_shard_size="50KB")
+    (tmp_path / "notes.txt").touch()
+    load = type(original).from_pretrained
+    packed = load(tmp_path, quantization_config=Fp4Config())
+    packed.save_pretrained(tmp_path)
+    assert set(files_in(tmp_path)) == {"config.json", "notes.txt", WEIGHTS}
+    assert_same_sample(load(tmp_path), packed, inputs)
+    for shard in ("20KB", "1GB"):
+        packed.save_pretrained(tmp_path / "b", variant="fp4", max_shard_size=shard)
+        assert_same_sample(load(tmp_path / "b", variant="fp4"), packed, inputs)
+
+
+def add_adapter(model):
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["to_q"]))
+
+
+def scale_by_row(model):
+    model.proj_out.weight_global_scale = torch.rand(model.proj_out.out_features) + 1
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (add_adapter, {}, "must have no adapter"),
+        (scale_by_row, {}, "differs by row"),
+        (lambda model: model.register_to_config(num_layers=2), {}, "would not load again"),
+        (None, {"safe_serialization": False}, "only as safetensors"),
+        (None, {"variant": "fp4"}, "another variant"),
+        (None, {"max_shard_size": "much"}, "Unit"),
+    ],
+)
+def test_a_failed_save_replaces_nothing(change, options, message, tmp_path):
+    model, _ = flux()
+    model.save_pretrained(tmp_path)
+    before = files_in(tmp_path)
+    quantize_model(model, "nvfp4")
+    if change:
+        change(model)
+    with pytest.raises((ValueError, FileExistsError), match=message):
+        model.save_pretrained(tmp_path, **options)
+    assert files_in(tmp_path) == before
+
+
+def test_saving_needs_no_import(tmp_path, fresh_python):
+    flux()[0].save_pretrained(tmp_path)
+    program = f"""
+        import diffusers, torch_fp4
+        load = diffusers.FluxTransformer2DModel.from_pretrained
+        folder = {str(tmp_path)!r}
+        torch_fp4.quantize_model(load(folder), "nvfp4").save_pretrained(folder)
+        try:
+            load(folder)
+        except ValueError as error:
+            print(error)
+    """
+    assert "Unknown quantization type" in fresh_python(program)
+    assert packed_names(diffusers.AutoModel.from_pretrained(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_layers": 5000}, "over the limit of 4096"),
+        ({"rope_max_seq_len": 10**9}, "tables of .* over the limit"),
+        ({"notes": "x" * 2**25}, "bytes, over the limit"),
+        ({"num_layers": 2}, "has no blocks.1"),
+        ({"ffn_dim": 128}, "config implies"),
+    ],
+)
+def test_a_bad_config_is_refused(change, message, tmp_path):
+    quantize_model(wan()[0], "nvfp4").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(change))
+    with pytest.raises(ValueError, match=message):
+        diffusers.WanTransformer3DModel.from_pretrained(tmp_path)
+
+
+def test_fp4config_is_a_value():
+    config = Fp4Config("mxfp4", skip="norm", layout="comfyui")
+    assert Fp4Config.from_dict(config.to_dict()) == config != Fp4Config()
+    assert "mxfp4" in repr(config)
+    with pytest.raises(ValueError, match="layout must be"):
+        Fp4Config(layout="bfl")
