@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import json
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ import transformers
 from benchmarks.models import SHAPES
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(
+    description: str | None, models: Collection[str] = SHAPES, default: str = "llama-3-8b"
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
-    parser.add_argument("--model", choices=SHAPES, default="llama-3-8b")
+    parser.add_argument("--model", choices=models, default=default)
     parser.add_argument("--json", type=Path, help="write the results, again after every row")
     parser.add_argument("--tiny", action="store_true", help="run a toy model on the CPU")
     return parser
