@@ -71,6 +71,9 @@ def packed_layers_of(checkpoint: Checkpoint) -> dict[str, PackedLayer]:
                 f"{layer.tensors[0]} belongs to a layer that is neither float nor packed NVFP4 "
                 "or MXFP4, which is not supported in a diffusion model"
             )
+        applied = (layer.codes, layer.scale, layer.global_scale, layer.input_global_scale)
+        if other := next((each for each in layer.tensors if each not in applied), None):
+            raise ValueError(f"{other} is not supported in a diffusion model")
         layers[name] = layer
     return layers
 
