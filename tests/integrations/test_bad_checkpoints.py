@@ -211,7 +211,8 @@ def test_unsupported_settings(folder, change, words, load):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_algo": "W4A8_MXFP4_FP8"}, "quant_algo 'W4A8_MXFP4_FP8'"),
+        ({"quant_algo": "NVFP4_SVD"}, "quant_algo 'NVFP4_SVD'"),
+        ({"quant_algo": "MXFP4", "weight_block_size": [64, 128]}, "weight_block_size [64, 128]"),
         ({"quant_algo": "MXFP4", "checkpoint_weight_scale_layout": "swizzled"}, "'swizzled'"),
         ({"quant_algo": "MXFP4", "swap_weight_nibbles": "yes"}, "swap_weight_nibbles = 'yes'"),
         ({"quant_method": "quark", "algo_config": [{"name": "rotation", "r4": True}]}, "rotation"),

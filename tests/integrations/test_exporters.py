@@ -98,7 +98,7 @@ def test_a_checkpoint_says_how_each_layer_is_stored(tmp_path):
     edit_tensors(tmp_path, narrow)
     checkpoint = Checkpoint.open(Folder.open(tmp_path))
     names = ("model.layers.0.mlp.up_proj", K_PROJ, "lm_head")
-    assert [checkpoint.scheme_of(name) for name in names] == ["nvfp4", "f8_e4m3", "float"]
+    assert [checkpoint.scheme_of(name) for name in names] == ["nvfp4", "fp8_tensor", "float"]
     assert [each.own_name for each in checkpoint.layers[K_PROJ].tensors] == [
         "weight",
         "weight_scale",

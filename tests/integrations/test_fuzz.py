@@ -5,6 +5,7 @@ import json
 import shutil
 from random import Random
 
+import exporters
 import mutations
 import pytest
 import torch
@@ -37,6 +38,13 @@ def originals(tmp_path_factory):
         folders.append(tmp_path_factory.mktemp("original"))
         save_pretrained(model, folders[-1])
         from_pretrained(folders[-1])  # so that no import counts against the cap
+    for scaling in ("channel", "mx"):
+        folders.append(tmp_path_factory.mktemp("original"))
+        mixed = exporters.beside_fp8(exporters.modelopt, scaling)
+        exporters.export(llama(**small), folders[-1], mixed, "nvfp4")
+    folders.append(tmp_path_factory.mktemp("original"))
+    exporters.export(llama(**small), folders[-1], exporters.compressed_tensors, "mxfp4")
+    exporters.relabel(folders[-1], exporters.AUTO_ROUND)
     return folders
 
 

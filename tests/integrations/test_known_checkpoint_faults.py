@@ -61,13 +61,13 @@ def test_three_orders_of_nibbles(device, tmp_path):
     assert values(gguf.codes) == {0: 0.5, 16: 1}
 
 
-def test_an_fp8_layer_beside_packed_and_float_ones_is_named(folder):
+def test_an_fp8_layer_beside_packed_and_float_ones_keeps_its_scale(folder):
     """unslothai/llama.cpp 195"""
     fp8 = "model.layers.0.mlp.down_proj"
 
     def narrow(tensors):
-        tensors[f"{fp8}.weight"] = tensors[f"{fp8}.weight"].to(torch.float8_e4m3fn)
-        tensors[f"{fp8}.weight_scale"] = torch.ones(1)
+        tensors[f"{fp8}.weight"] = torch.ones(64, 96).to(torch.float8_e4m3fn)
+        tensors[f"{fp8}.weight_scale"] = torch.tensor([0.25])
 
     def declare(config):
         group = {"targets": [fp8], "weights": {"type": "float", "num_bits": 8}}
@@ -75,5 +75,4 @@ def test_an_fp8_layer_beside_packed_and_float_ones_is_named(folder):
 
     edit_tensors(folder, narrow)
     edit_json(folder / "config.json", declare)
-    with pytest.raises(ValueError, match=rf"{fp8}\.weight in .*F8_E4M3.* not supported"):
-        from_pretrained(folder)
+    assert_all(from_pretrained(folder).get_submodule(fp8)(torch.ones(96)), 24)

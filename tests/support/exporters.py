@@ -3,6 +3,7 @@
 It uses nothing of torch_fp4, so it cannot share a wrong name or formula with the loader.
 """
 
+import functools
 import json
 import re
 
@@ -13,6 +14,13 @@ from tiny_models import edit_json
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 PROJECTION = re.compile(r".*\.(\w+_proj|w\d)\.weight")
 STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
+AUTO_ROUND = {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round:llm_compressor",
+    "bits": 4,
+    "data_type": "mx_fp",
+    "extra_config": {"lm_head": {"bits": 16, "data_type": "float"}},
+}
 
 
 def draw(shape, format, high_nibble_first=False):
@@ -68,6 +76,36 @@ def gpt_oss(name, shape, format):
     return {f"{name}_blocks": blocks, f"{name}_scales": scale}, values.mT.contiguous()
 
 
+def fp8(name, shape, format, scale_name="weight_scale"):
+    """Scales are for the "tensor", each "channel", each "block", or are powers of two."""
+    codes = (torch.randint(0x7F, shape) + 0x80 * torch.randint(2, shape)).byte()
+    codes = codes.view(torch.float8_e4m3fn)
+    blocks = {"tensor": shape, "channel": (1, shape[1]), "mx": (1, 32)}.get(format, (128, 128))
+    rows, columns = (torch.arange(size) // each for size, each in zip(shape, blocks, strict=True))
+    counts = (int(rows[-1]) + 1, int(columns[-1]) + 1)
+    if format in ("mx", "e8m0 block"):
+        scale = torch.randint(116, 119, counts).byte()
+        factors = 2.0 ** (scale.double() - 127)
+    else:
+        scale = torch.empty(counts).uniform_(1e-3, 3e-3)
+        factors = scale.double()
+    values = codes.double() * factors[rows][:, columns]
+    scale = scale.reshape(()) if format == "tensor" else scale
+    return {name: codes, name.removesuffix("weight") + scale_name: scale}, values.float()
+
+
+def beside_fp8(exporter, scaling, layers="self_attn", **options):
+    """An exporter that writes these layers in FP8."""
+
+    @functools.wraps(exporter)
+    def mixed(name, shape, format):
+        if re.search(layers, name):
+            return fp8(name, shape, scaling, **options)
+        return exporter(name, shape, format)
+
+    return mixed
+
+
 def settings_of(exporter, format):
     return {
         modelopt: {"quant_method": "modelopt", "quant_algo": format.upper()},
@@ -80,26 +118,30 @@ def settings_of(exporter, format):
             "global_quant_config": {"weight": {"dtype": "fp4", "scale_format": "e8m0"}},
         },
         gpt_oss: {"quant_method": "mxfp4"},
-    }[exporter]
+        fp8: {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+    }[getattr(exporter, "__wrapped__", exporter)]
 
 
-def export(model, folder, exporter, format, *, only=".", **options):
+def export(model, folder, exporter, format, *, only=".", layers=PROJECTION, **options):
     """Writes a checkpoint of the model's architecture, and returns its twin."""
     model.save_pretrained(folder)
     path = folder / "model.safetensors"
     floats = {name: tensor.clone() for name, tensor in load_file(path).items()}
     stored = dict(floats)
     for name, weight in floats.items():
-        is_layer = PROJECTION.fullmatch(name) and exporter is not gpt_oss
+        is_layer = layers.fullmatch(name) and exporter is not gpt_oss
         if (is_layer or STACK.fullmatch(name)) and re.search(only, name):
             del stored[name]
             tensors, floats[name] = exporter(name, weight.shape, format, **options)
             stored |= tensors
     twin = type(model).from_pretrained(None, config=model.config, state_dict=floats)
     save_file(stored, path)
-    settings = settings_of(exporter, format)
-    edit_json(folder / "config.json", lambda config: config.update(quantization_config=settings))
+    relabel(folder, settings_of(exporter, format))
     return twin
+
+
+def relabel(folder, settings):
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=settings))
 
 
 def keep_settings_apart(folder, **more):

@@ -1,8 +1,8 @@
 """`Checkpoint`: a model's tensors, sorted into layers by how they are stored."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch_fp4._checkpoints.convention import Convention
 from torch_fp4._checkpoints.exporters import convention_of, settings_in
 from torch_fp4._checkpoints.exporters.modelopt import ModelOpt
 from torch_fp4._checkpoints.folder import CONFIG, MODELOPT_CONFIG, Folder
+from torch_fp4._checkpoints.fp8 import Fp8Layer, take_fp8_layers
 from torch_fp4._checkpoints.layers import Layer, OtherLayer
 from torch_fp4._checkpoints.shards import open_shards
 from torch_fp4._checkpoints.stored import CODE_DTYPES, FLOAT_DTYPES, Stored
@@ -17,6 +18,8 @@ from torch_fp4._checkpoints.stored import CODE_DTYPES, FLOAT_DTYPES, Stored
 _logger = logging.getLogger("torch_fp4")
 
 _CACHE_SCALES = {"k_scale", "v_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point"}
+# Some models have parameters of these names, so they are a quantiser's only in a linear layer.
+_CACHE_TENSORS_OF_A_LAYER = {"k_bias", "v_bias", "output_scale"}
 _QUANTISATION_TENSORS = {
     "input_global_scale",
     "input_scale",
@@ -39,7 +42,7 @@ class Checkpoint:
     convention: Convention | None  # None if it declares no quantisation
     layers: dict[str, Layer]  # the quantised ones, by their names in the files
     plain: dict[str, Stored]  # float weights, and every bias
-    unused: dict[str, Stored]  # scales of a key-value cache
+    unused: dict[str, Stored]  # what quantises a key-value cache or x in FP8, and layers set aside
 
     @classmethod
     def open(
@@ -57,7 +60,9 @@ class Checkpoint:
         layers: dict[str, Layer] = {}
         if convention:
             layers |= convention.take_layers(plain)
-            unused = {key: plain.pop(key) for key in list(plain) if _is_cache_scale(plain[key])}
+            layers |= take_fp8_layers(plain)
+            linear = {*layers, *(each.owner for each in plain.values() if _is_matrix(each))}
+            unused = {key: plain.pop(key) for key in list(plain) if _is_unused(plain[key], linear)}
         others: dict[str, list[Stored]] = {}
         # A layer's weight says more of its scheme than its scales do.
         for stored in sorted(plain.values(), key=lambda each: each.own_name != "weight"):
@@ -69,7 +74,7 @@ class Checkpoint:
         return cls(name, convention, layers, plain, unused)
 
     def scheme_of(self, layer: str) -> str:
-        """One of "nvfp4", "mxfp4" and "float", or the dtype of another layer, as "f8_e4m3"."""
+        """ "nvfp4", "mxfp4", one of `fp8`'s formats, "float", or another layer's dtype, as "i8"."""
         return self.layers[layer].scheme if layer in self.layers else "float"
 
     @property
@@ -77,13 +82,33 @@ class Checkpoint:
         quantised = (each for layer in self.layers.values() for each in layer.tensors)
         return [*quantised, *self.plain.values(), *self.unused.values()]
 
+    @property
+    def is_fp8(self) -> bool:
+        """Whether FP8 is all the quantisation that it has."""
+        return {type(each) for each in self.layers.values()} == {Fp8Layer}
+
+    def without(self, names: Iterable[str]) -> "Checkpoint":
+        """With these layers' tensors among the unused."""
+        layers = dict(self.layers)
+        aside = {each.name: each for name in names for each in layers.pop(name).tensors}
+        return replace(self, layers=layers, unused=self.unused | aside)
+
+    def as_float(self) -> "Checkpoint":
+        """An FP8 checkpoint as a float one, whose weights are expanded as they are read."""
+        assert self.convention
+        self.convention.check_supported()
+        layers = [each for each in self.layers.values() if isinstance(each, Fp8Layer)]
+        plain = self.plain | {each.codes.name: each.as_float() for each in layers}
+        unused = self.unused | {each.scale.name: each.scale for each in layers}
+        return Checkpoint(self.name, None, {}, plain, unused)
+
     def check_supported(self) -> None:
         """Refuses all that our layers could not run as the exporter meant."""
         for layer in self.layers.values():
             if isinstance(layer, OtherLayer):
                 cause = (
                     "a layer that is neither float nor packed NVFP4 or MXFP4, "
-                    "which is not supported"
+                    "nor E4M3 with a scale, which is not supported"
                     if self.convention
                     else "a quantised layer, but the config has no quantization_config"
                 )
@@ -91,11 +116,18 @@ class Checkpoint:
                 raise ValueError(f"{first} ({first.header}) belongs to {cause}")
         if self.convention:
             self.convention.check_supported()
+            if self.is_fp8:
+                raise ValueError(
+                    f"{self.name} has FP8 layers and no FP4 ones; load it with transformers, or "
+                    "pass quantization_config=Fp4Config() to quantise it as it loads"
+                )
             if not self.layers:
                 raise ValueError(
                     f"{self.convention.where} declares FP4, but no layer is stored packed"
                 )
-        if first_unused := next(iter(self.unused), None):
+        of_cache = _CACHE_SCALES | _CACHE_TENSORS_OF_A_LAYER
+        names = (name for name, each in self.unused.items() if each.own_name in of_cache)
+        if first_unused := next(names, None):
             _logger.warning(
                 "The key-value cache is not quantised, so %s and its like go unused", first_unused
             )
@@ -115,12 +147,20 @@ def read_convention(folder: Folder) -> Convention | None:
     own = folder.read_json(MODELOPT_CONFIG).get("quantization", {})
     if convention is None:
         return convention_of(own, own_file)
-    merged = (own if isinstance(own, dict) else {}) | settings
+    merged = (own if isinstance(own, dict) else {}) | dict(convention.settings)
     return ModelOpt(merged, f"{where} or {own_file}")
 
 
-def _is_cache_scale(stored: Stored) -> bool:
-    return stored.own_name in _CACHE_SCALES
+def _is_matrix(stored: Stored) -> bool:
+    return stored.own_name == "weight" and len(stored.shape) == 2
+
+
+def _is_unused(stored: Stored, linear_layers: Collection[str]) -> bool:
+    """NVFP4 layers have taken their input scales, so one that is left is for x in FP8."""
+    if stored.own_name in (*_CACHE_TENSORS_OF_A_LAYER, "input_scale"):
+        return stored.owner in linear_layers
+    is_of_stack = stored.name.removesuffix("_input_scale") in linear_layers
+    return is_of_stack or stored.own_name in _CACHE_SCALES
 
 
 def _is_quantised(stored: Stored) -> bool:

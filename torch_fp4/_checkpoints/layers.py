@@ -1,13 +1,14 @@
 """The ways in which a layer's weight can be stored. Each names its `scheme` and its `tensors`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from torch_fp4 import layouts
 from torch_fp4._checkpoints import scales
+from torch_fp4._checkpoints.fp8 import Fp8Layer
 from torch_fp4._checkpoints.stored import Stored
 from torch_fp4._formats import Format
 from torch_fp4._quantized import Quantized
@@ -61,6 +62,12 @@ class PackedLayer(_Packed):
     def read_input_global_scale(self) -> Tensor | None:
         return self._factor(self.input_global_scale)
 
+    def for_weight_only(self) -> "PackedLayer":
+        """Without an input scale that no run could use, as where calibration saw no x."""
+        if self.input_global_scale is None or (value := self.input_global_scale.read()).is_meta:
+            return self
+        return self if scales.is_usable(value.float()) else replace(self, input_global_scale=None)
+
 
 @dataclass(frozen=True)
 class PackedStack(_Packed):
@@ -89,7 +96,7 @@ class PackedStack(_Packed):
 
 @dataclass(frozen=True)
 class OtherLayer:
-    """A layer that is quantised in some other way, such as FP8. Its weight, if any, comes first."""
+    """A layer that is quantised in some other way, such as INT8. Its weight, if any, comes first."""
 
     tensors: list[Stored]
 
@@ -98,4 +105,4 @@ class OtherLayer:
         return self.tensors[0].dtype.lower()
 
 
-Layer = PackedLayer | PackedStack | OtherLayer
+Layer = PackedLayer | PackedStack | Fp8Layer | OtherLayer

@@ -14,9 +14,13 @@ def check_block_scales(where: str, scale: Tensor, format: str) -> None:
         raise ValueError(f"{where} has a {kind} block scale: byte {byte:#04x} at {position}")
 
 
-def check_global_scale(where: str, scale: Tensor) -> None:
+def is_usable(global_scale: Tensor) -> Tensor:
     # Conventions differ in whether it multiplies or divides, so both must work.
-    good = (scale > 0) & scale.isfinite() & scale.reciprocal().isfinite()
+    return (global_scale > 0) & global_scale.isfinite() & global_scale.reciprocal().isfinite()
+
+
+def check_global_scale(where: str, scale: Tensor) -> None:
+    good = is_usable(scale)
     if not good.all():
         raise ValueError(
             f"{where} must be positive and finite, as must its reciprocal, "

@@ -1,4 +1,4 @@
-"""Quantise a float model, and save it with its tokenizer."""
+"""Quantise a float or FP8 model, and save it with its tokenizer."""
 
 import argparse
 import os
@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(
             "OUT must not be the model's own folder, whose float weights would be lost"
         )
-    if read_convention(source):
+    if (convention := read_convention(source)) and convention.is_fp4:
         raise ValueError(f"{source.name} is already quantised")
 
     # A folder that cannot be written is refused here, before the long work.

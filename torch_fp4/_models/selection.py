@@ -15,7 +15,7 @@ from torch_fp4._formats import FLOAT_DTYPES, Format
 from torch_fp4._models.weight_reads import first_dtypes_read, weights_read
 from torch_fp4.nn._experts import Experts
 from torch_fp4.nn._float_experts import FloatExperts
-from torch_fp4.nn._linear import Linear, float_weight, is_conv1d
+from torch_fp4.nn._linear import float_weight, is_conv1d
 from torch_fp4.nn._packed import PackedModule
 
 TIED = "its weight is tied to another module's"
@@ -115,7 +115,7 @@ class _Reasons:
         )
 
     def of(self, module: Module, name: str) -> Iterator[str]:
-        if isinstance(module, Linear | Experts):
+        if isinstance(module, PackedModule | Experts):
             yield "already packed"
         if any(_matches(name, pattern) for pattern in self._skip):
             yield "named in skip"

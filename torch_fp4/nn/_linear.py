@@ -161,7 +161,7 @@ def is_conv1d(module: torch.nn.Module) -> bool:
 
 def float_weight(layer: torch.nn.Module) -> Tensor:
     """The [out, in] weight of a float linear layer."""
-    if isinstance(layer, Linear):
+    if isinstance(layer, PackedModule):
         raise ValueError(f"linear must have a float weight, got one in {layer.format}")
     if isinstance(layer, torch.nn.Linear):
         return layer.weight.detach()

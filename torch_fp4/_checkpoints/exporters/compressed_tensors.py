@@ -6,10 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_fp4._checkpoints import scales
+from torch_fp4._checkpoints import fp8, scales
 from torch_fp4._checkpoints.convention import Convention, Settings
-from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._checkpoints.exporters.plain_fp8 import unsupported_blocks
+from torch_fp4._formats import FORMATS, MXFP4, NVFP4
 from torch_fp4._quantized import Quantized
+
+_FP8_STRATEGIES: dict[str, dict[str, Any]] = {
+    fp8.PER_TENSOR: {"strategy": "tensor"},
+    fp8.PER_CHANNEL: {"strategy": "channel"},
+    fp8.PER_BLOCK: {"strategy": "block", "block_structure": list(fp8.BLOCK)},
+    fp8.MXFP8: {"strategy": "group", "group_size": MXFP4.block_size, "scale_dtype": "torch.uint8"},
+}
 
 
 class CompressedTensors(Convention):
@@ -49,9 +57,11 @@ class CompressedTensors(Convention):
 
 def unsupported_groups(settings: Settings) -> Iterator[str]:
     for name, group in (settings.get("config_groups") or {}).items():
-        weights = group.get("weights")
-        if weights and (weights.get("type"), weights.get("num_bits")) != ("float", 4):
+        if not (weights := group.get("weights")):
+            continue
+        if weights.get("type") != "float" or weights.get("num_bits") not in (4, 8):
             yield f"{weights.get('num_bits')}-bit {weights.get('type')} weights in {name}"
+        yield from unsupported_blocks(weights, "block_structure")
 
 
 def tensors_of(
@@ -70,6 +80,11 @@ def tensors_of(
         if factor is not None:
             tensors[name] = _divisor(name, factor)
     return tensors
+
+
+def tensors_of_fp8(layer: str, weight: fp8.Fp8Weight) -> dict[str, Tensor]:
+    codes = weight.codes.view(torch.float8_e4m3fn)
+    return {f"{layer}.weight": codes, f"{layer}.weight_scale": weight.scale}
 
 
 class Group(NamedTuple):
@@ -93,6 +108,8 @@ def settings_of(targets: Mapping[Group, list[str]], ignore: list[str]) -> dict[s
 
 
 def _settings_of_group(group: Group, targets: list[str]) -> dict[str, Any]:
+    if group.format in _FP8_STRATEGIES:
+        return _settings_of_fp8_group(group.format, targets)
     two_level = group.format == NVFP4.name
     weights = {
         "num_bits": 4,
@@ -109,6 +126,17 @@ def _settings_of_group(group: Group, targets: list[str]) -> dict[str, Any]:
         "targets": targets,
         "weights": weights,
         "input_activations": activations if group.quantize_x else None,
+        "output_activations": None,
+    }
+
+
+def _settings_of_fp8_group(format: str, targets: list[str]) -> dict[str, Any]:
+    weights = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+    return {
+        "format": "mxfp8-quantized" if format == fp8.MXFP8 else "float-quantized",
+        "targets": targets,
+        "weights": weights | _FP8_STRATEGIES[format],
+        "input_activations": None,
         "output_activations": None,
     }
 

@@ -1,11 +1,11 @@
 """NVIDIA's Model Optimizer. Global scales multiply; stacks of experts are [experts, in, out]."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from torch_fp4._checkpoints.convention import Convention
 from torch_fp4._checkpoints.experts import is_stack
 from torch_fp4._checkpoints.exporters.compressed_tensors import unsupported_groups
+from torch_fp4._checkpoints.exporters.plain_fp8 import PlainFp8, unsupported_blocks
 from torch_fp4._checkpoints.layers import PackedLayer, PackedStack
 from torch_fp4._checkpoints.stored import (
     CODE_DTYPES,
@@ -16,7 +16,10 @@ from torch_fp4._checkpoints.stored import (
 )
 from torch_fp4._formats import FORMATS, NVFP4
 
-_PLAIN_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "MXFP4")
+_PLAIN_ALGORITHMS = (
+    *("NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
+)
 
 
 class ModelOpt(Convention):
@@ -31,6 +34,8 @@ class ModelOpt(Convention):
         "exclude_modules",
         "swap_weight_nibbles",
         "checkpoint_weight_scale_layout",
+        "moe_quant_algo",
+        *PlainFp8.known_settings,
     )
     codes = "weight"
     weight_global_scale = "weight_scale_2"
@@ -45,20 +50,24 @@ class ModelOpt(Convention):
         stacks = {name: self._take_stack(tensors, name) for name in names}
         return super().take_layers(tensors) | stacks
 
-    def _algorithms(self) -> list[Any]:
-        if (algorithm := self.settings.get("quant_algo")) != "MIXED_PRECISION":
-            return [algorithm]
-        layers = self.settings.get("quantized_layers") or {}
-        return [layer.get("quant_algo") for layer in layers.values()]
+    def _algorithms(self) -> list[str]:
+        names = [self.settings.get("quant_algo")]
+        if str(names[0]).upper() == "MIXED_PRECISION":
+            layers = self.settings.get("quantized_layers") or {}
+            names = [layer.get("quant_algo") for layer in layers.values()]
+        if of_experts := self.settings.get("moe_quant_algo"):
+            names.append(of_experts)
+        return [str(name).upper() for name in names]
 
     def _declares_fp4(self) -> bool:
-        return any("FP4" in str(each).upper() for each in self._algorithms())
+        return any("FP4" in each for each in self._algorithms())
 
     def _unsupported(self) -> Iterator[str]:
         for algorithm in self._algorithms():
             if algorithm not in _PLAIN_ALGORITHMS:
                 yield f"quant_algo {algorithm!r}"
         yield from unsupported_groups(self.settings)
+        yield from unsupported_blocks(self.settings, "weight_block_size")
         if not isinstance(swap := self.settings.get("swap_weight_nibbles"), bool | None):
             yield f"swap_weight_nibbles = {swap!r}"
         if (layout := self.settings.get("checkpoint_weight_scale_layout")) not in (None, "linear"):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_fp4._checkpoints.convention import Convention
+from torch_fp4._checkpoints.exporters.plain_fp8 import unsupported_blocks
 
 
 class Quark(Convention):
@@ -37,6 +38,10 @@ class Quark(Convention):
         for weight in self._weights():
             if isinstance(weight, list):
                 yield "weights quantised in several stages"
+            elif weight.get("dtype") == "fp8_e4m3":
+                yield from unsupported_blocks(weight, "block_size")
+                if weight.get("qscheme") == "per_channel" and weight.get("ch_axis") not in (0, -2):
+                    yield f"FP8 scales along ch_axis {weight.get('ch_axis')}"
             elif (weight.get("dtype"), weight.get("scale_format")) != ("fp4", "e8m0"):
                 yield f"{weight.get('dtype')} weights with {weight.get('scale_format')} scales"
         for algorithm in self.settings.get("algo_config") or ():

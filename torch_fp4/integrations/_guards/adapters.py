@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 from torch_fp4._models.fusion import FusedPart
 from torch_fp4.integrations._guards.wrapping import wrap
 from torch_fp4.nn import Experts, Linear
+from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._saved_form import adapter_on_experts
 
 # They compute with the base layer's weight, or build themselves in its shape or dtype.
@@ -100,7 +101,7 @@ def _check_targets(
                 "others, and an adapter on it would never run; add the adapter before fusing"
             )
         # An earlier adapter may have wrapped the layer.
-        is_packed = isinstance(getattr(module, "base_layer", module), Linear)
+        is_packed = isinstance(getattr(module, "base_layer", module), Linear | Fp8Linear)
         if method and is_packed and tuner._check_target_module_exists(config, name):
             raise ValueError(
                 f"{method} needs the float weight of {name}, which is packed in FP4; use plain "

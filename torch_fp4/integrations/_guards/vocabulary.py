@@ -12,6 +12,7 @@ from torch_fp4._models.selection import has_hooks
 from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._guards.wrapping import wrap
 from torch_fp4.nn import Linear
+from torch_fp4.nn._fp8_linear import Fp8Linear
 
 _logger = logging.getLogger("torch_fp4")
 
@@ -30,7 +31,7 @@ def _resize(
     **kwargs: Any,
 ) -> Any:
     head = model.get_output_embeddings()
-    if isinstance(head, Linear):
+    if isinstance(head, Linear | Fp8Linear):
         size = head.out_features if new_num_tokens is None else new_num_tokens
         if size != head.out_features or size % (pad_to_multiple_of or 1):
             model.set_output_embeddings(_expanded(head, model.get_input_embeddings().weight.dtype))
@@ -38,13 +39,17 @@ def _resize(
     return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
-def _expanded(head: Linear, dtype: torch.dtype) -> torch.nn.Linear:
+def _expanded(head: Linear | Fp8Linear, dtype: torch.dtype) -> torch.nn.Linear:
     if has_hooks(head):
         raise ValueError(
             "resize_token_embeddings cannot replace a packed output head that is offloaded, split "
             "or hooked; resize the model before that"
         )
-    weight = Quantized(head.weight, head.weight_scale, head.weight_global_scale, head.format)
+    if isinstance(head, Fp8Linear):
+        values = head.fp8_weight().dequantize().to(dtype)
+    else:
+        weight = Quantized(head.weight, head.weight_scale, head.weight_global_scale, head.format)
+        values = weight.dequantize(dtype)
     expanded = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
-    expanded.weight, expanded.bias = Parameter(weight.dequantize(dtype)), head.bias
+    expanded.weight, expanded.bias = Parameter(values), head.bias
     return expanded.train(head.training)

@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from torch_fp4._checkpoints.folder import CONFIG, GENERATION_CONFIG, Folder
 from torch_fp4._models.selection import is_linear
+from torch_fp4.integrations._transformers.fit import bare_name
 
 # The quantisation is ours to read. The others can name kernels on the hub, or other files.
 _DROPPED_KEYS = (
@@ -119,8 +120,10 @@ def _remote_class(folder: Folder, auto_map: dict[str, Any], *keys: str) -> Any:
 
 
 def _library_class(config: PreTrainedConfig, where: Path) -> type[PreTrainedModel]:
-    for name in config.architectures if isinstance(config.architectures, list) else ():
-        found = getattr(transformers, str(name), None)
+    spellings = {bare_name(name): name for name in dir(transformers)}
+    for name in map(str, config.architectures if isinstance(config.architectures, list) else ()):
+        respelt = spellings.get(bare_name(name), name)
+        found = getattr(transformers, name, None) or getattr(transformers, respelt, None)
         is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
         if is_model and found.config_class is type(config):  # type: ignore[union-attr]
             return found  # type: ignore[return-value]

@@ -22,6 +22,7 @@ from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.nn import Experts, Linear
 from torch_fp4.nn._bytes import plain
+from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._packed import PackedModule
 
 _logger = logging.getLogger("torch_fp4")
@@ -58,10 +59,16 @@ def packed_experts(model: Module) -> dict[str, Experts]:
     return {name: each for name, each in _modules_of(model).items() if isinstance(each, Experts)}
 
 
+def _fp8_layers(model: Module) -> dict[str, Fp8Linear]:
+    return {name: each for name, each in _modules_of(model).items() if isinstance(each, Fp8Linear)}
+
+
 def _fits_gpt_oss_format(model: PreTrainedModel) -> bool:
     formats = {experts.format for experts in packed_experts(model).values()}
     is_gpt_oss = model.config.model_type == "gpt_oss"
-    return is_gpt_oss and formats == {MXFP4.name} and not packed_layers(model)
+    return (
+        is_gpt_oss and formats == {MXFP4.name} and not (packed_layers(model) or _fp8_layers(model))
+    )
 
 
 def export_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -75,6 +82,10 @@ def export_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
         tensors |= compressed_tensors.tensors_of(name, weight, input_global_scale)
         if layer.bias is not None:
             tensors[f"{name}.bias"] = layer.bias.detach()
+    for name, wide in _fp8_layers(model).items():
+        tensors |= compressed_tensors.tensors_of_fp8(name, wide.fp8_weight())
+        if wide.bias is not None:
+            tensors[f"{name}.bias"] = wide.bias.detach()
     is_stacked, parts = _fits_gpt_oss_format(model), Renaming(model).expert_parts()
     for name, experts in packed_experts(model).items():
         tensors |= _stacks(name, experts) if is_stacked else _layers_of(name, experts, parts)
@@ -129,6 +140,8 @@ def export_settings(model: PreTrainedModel) -> dict[str, Any]:
     targets: dict[Group, list[str]] = {}
     for name, layer in layers.items():
         targets.setdefault(_group_of(layer), []).append(name)
+    for name, wide in _fp8_layers(model).items():
+        targets.setdefault(Group(wide.format, quantize_x=False), []).append(name)
     for name, experts in packed_experts(model).items():
         weight_only = Group(experts.format, quantize_x=False)
         targets.setdefault(weight_only, []).append(rf"re:{re.escape(name)}\.")

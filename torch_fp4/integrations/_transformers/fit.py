@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.folder import CONFIG
+from torch_fp4._checkpoints.stored import Stored
 from torch_fp4._models.selection import is_linear
 from torch_fp4.integrations._transformers.renaming import Destination
 from torch_fp4.nn import Experts
@@ -35,8 +36,22 @@ def put_placeholder(model: Module, name: str, placeholder: Module) -> list[str]:
 
 def is_other_task(model: PreTrainedModel) -> bool:
     """Whether the checkpoint was saved from another class, and so may have another head."""
-    saved_as = model.config.architectures
-    return bool(saved_as) and type(model).__name__ not in saved_as  # type: ignore[operator]
+    saved_as = [bare_name(str(each)) for each in model.config.architectures or ()]
+    return bool(saved_as) and bare_name(type(model).__name__) not in saved_as
+
+
+def bare_name(class_name: str) -> str:
+    """transformers may spell a class otherwise than the code that a model first came with."""
+    return class_name.replace("_", "").lower()
+
+
+def check_spare(model: PreTrainedModel, stored: Stored, name: str) -> None:
+    """Refuses a weight that has no place in the model, unless the model rightly does without it."""
+    spare = model._keys_to_ignore_on_load_unexpected or ()
+    if not is_other_task(model) and not any(re.search(pattern, name) for pattern in spare):
+        raise ValueError(
+            f"{stored} has no place in the {type(model).__name__} that {CONFIG} describes"
+        )
 
 
 def check_plain_tensors(

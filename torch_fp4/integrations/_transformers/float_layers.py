@@ -15,7 +15,7 @@ from torch_fp4._checkpoints.folder import CONFIG
 from torch_fp4._checkpoints.stored import Stored
 from torch_fp4._models.quantization import Recipe, check_finite_weights, placeholder_for, report
 from torch_fp4._models.selection import TIED, Selection
-from torch_fp4.integrations._transformers.fit import put_placeholder
+from torch_fp4.integrations._transformers.fit import check_spare, put_placeholder
 from torch_fp4.integrations._transformers.renaming import Destination, Renaming
 from torch_fp4.integrations._transformers.sources import Source
 from torch_fp4.nn._packed import Device
@@ -27,8 +27,12 @@ def place_float_layers(
     destinations: dict[str, Destination],
     recipe: Recipe,
     device: Device,
+    in_fp8: list[str],
 ) -> list[Source]:
-    """Swaps in placeholders, and returns what fills them. `device` does the work, if given."""
+    """Swaps in placeholders, and returns what fills them. `device` does the work, if given.
+
+    `in_fp8` names the weights that transformers cannot read for itself, even to leave in float.
+    """
     # transformers' converters look at the model that they fill, so a float one is kept for them.
     floats = copy.deepcopy(model)
     feeding: dict[str, list[str]] = {}
@@ -51,7 +55,20 @@ def place_float_layers(
         # A tensor that transformers splits may also hold a layer that stays in float.
         targets += {name for each in stored_names for name in destinations[each].names} - consumed
         stored = [checkpoint.plain[each] for each in stored_names]
-        sources.append(Source(stored, targets, partial(quantizer.read, groups, stored)))
+        sources.append(Source([*stored], targets, partial(quantizer.read, groups, stored)))
+
+    claimed, state = (
+        {each.name for source in sources for each in source.stored},
+        floats.state_dict(),
+    )
+    left = (destinations[each].names for each in in_fp8 if each not in claimed)
+    for names in {names[0]: names for names in left}.values():
+        stored = [checkpoint.plain[each] for each in feeding[names[0]]]
+        if names[0] in state:
+            read = partial(quantizer.convert, stored, state[names[0]].dtype)
+            sources.append(Source([*stored], names, read))
+        else:
+            check_spare(model, stored[0], names[0])
     return sources
 
 
@@ -103,15 +120,20 @@ class _Quantizer:
     ) -> dict[str, Tensor]:
         device = home if self.device is None else self.device
         dtype = next(self.floats.get_submodule(groups[0][0]).parameters()).dtype
-        tensors = self.renaming.convert(
-            {each.name: partial(_read_as, each, device, dtype) for each in stored}
-        )
+        tensors = self.convert(stored, dtype, device)
         for group in groups:
             modules = [self._filled(name, tensors) for name in group]
             for name, packed in zip(group, self.recipe.pack(modules), strict=True):
                 for alias in self.selection.chosen[name]:
                     tensors |= packed.state_dict(prefix=f"{alias}.")
         return tensors
+
+    def convert(
+        self, stored: list[Stored], dtype: torch.dtype, device: Device
+    ) -> dict[str, Tensor]:
+        return self.renaming.convert(
+            {each.name: partial(_read_as, each, device, dtype) for each in stored}
+        )
 
     def _filled(self, name: str, tensors: dict[str, Tensor]) -> Module:
         """A copy of the float module, into which its tensors are moved."""

@@ -1,7 +1,6 @@
 """Fits an FP4 checkpoint's layers into a model that is still empty."""
 
 import logging
-import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,6 +11,7 @@ from transformers import PreTrainedModel
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.folder import CONFIG
+from torch_fp4._checkpoints.fp8 import Fp8Layer
 from torch_fp4._checkpoints.layers import OtherLayer, PackedLayer, PackedStack
 from torch_fp4._models.quantization import describe_by_reason, placeholder_for
 from torch_fp4._models.selection import (
@@ -22,10 +22,11 @@ from torch_fp4._models.selection import (
 )
 from torch_fp4._models.stored_experts import StoredExperts, gather_experts
 from torch_fp4.integrations._transformers.config import Request
-from torch_fp4.integrations._transformers.fit import is_other_task, module_of, put_placeholder
+from torch_fp4.integrations._transformers.fit import check_spare, module_of, put_placeholder
 from torch_fp4.integrations._transformers.renaming import Destination, Renaming
 from torch_fp4.integrations._transformers.sources import Source
 from torch_fp4.nn._experts import Experts
+from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._linear import float_weight, is_conv1d
 from torch_fp4.nn._packed import Device
 
@@ -49,11 +50,15 @@ def place_packed_layers(
         layer = layers[weight.removesuffix(".weight")]
         if (name := _linear_for(model, layer, destination)) is None:
             continue
-        assert isinstance(layer, PackedLayer)
-        if reason := why_weight_is_read(model, name):
+        assert isinstance(layer, PackedLayer | Fp8Layer)
+        original = model.get_submodule(name)
+        own_forward = has_own_forward(original) and f"{type(original).__name__} has its own forward"
+        if reason := own_forward or why_weight_is_read(model, name):
             expanded[name] = reason
-            read = partial(_read_expanded, name, layer, model.get_submodule(name))
+            read = partial(_read_expanded, name, layer, original)
             sources.append(Source(layer.tensors, [f"{name}.weight"], read))
+        elif isinstance(layer, Fp8Layer):
+            sources.append(_place_fp8(model, name, layer))
         else:
             sources.append(_place_linear(model, name, layer, request.quantize_x))
     for reason, names in describe_by_reason(expanded):
@@ -96,18 +101,18 @@ def _place_experts(
 
 
 def _linear_for(
-    model: PreTrainedModel, layer: PackedLayer | PackedStack, to: Destination
+    model: PreTrainedModel, layer: PackedLayer | PackedStack | Fp8Layer, to: Destination
 ) -> str | None:
     """The name of the layer in the model, or None if the model rightly does without it."""
     (weight, *_), model_name = to.names, type(model).__name__
-    if (original := module_of(model, weight)) is None or not isinstance(layer, PackedLayer):
-        spare = model._keys_to_ignore_on_load_unexpected or ()
-        if is_other_task(model) or any(re.search(pattern, weight) for pattern in spare):
-            return None
-        raise ValueError(f"{layer.codes} has no place in the {model_name} that {CONFIG} describes")
+    if (original := module_of(model, weight)) is None or isinstance(layer, PackedStack):
+        check_spare(model, layer.codes, weight)
+        return None
+    if isinstance(layer, Fp8Layer) and holds_float_experts(weight, original):
+        raise ValueError(f"{layer.codes} is an expert's weight in FP8, which is not supported")
     if to.pattern is not None:
         raise ValueError(f"{layer.codes} is packed, but {model_name} must rearrange that weight")
-    if not is_linear(original) or has_own_forward(original):
+    if not is_linear(original):
         raise ValueError(
             f"{layer.codes} is packed, but belongs to a {type(original).__name__}; "
             "only plain linear layers can stay packed"
@@ -128,6 +133,7 @@ def _linear_for(
 def _place_linear(
     model: PreTrainedModel, name: str, layer: PackedLayer, quantize_x: bool
 ) -> Source:
+    stored, layer = layer.tensors, layer if quantize_x else layer.for_weight_only()
     placeholder = placeholder_for(model.get_submodule(name), layer.scheme, quantize_x)
     if layer.input_global_scale:
         placeholder.input_global_scale = torch.empty((), dtype=torch.float32, device="meta")
@@ -142,13 +148,30 @@ def _place_linear(
         }
         return {f"{name}.{key}": each for key, each in state.items() if each is not None}
 
-    # The bias is a float tensor like any other, which transformers loads.
-    targets = [each for each in put_placeholder(model, name, placeholder) if each != f"{name}.bias"]
-    return Source(layer.tensors, targets, read)
+    return Source(stored, _put_linear(model, name, placeholder), read)
+
+
+def _place_fp8(model: PreTrainedModel, name: str, layer: Fp8Layer) -> Source:
+    original, (rows, columns) = model.get_submodule(name), layer.shape
+    has_bias, dtype = original.bias is not None, float_weight(original).dtype
+    placeholder = Fp8Linear(
+        columns, rows, has_bias, format=layer.scheme, device="meta", dtype=dtype
+    )
+
+    def read(device: Device) -> dict[str, Tensor]:
+        weight = layer.read()
+        return {f"{name}.weight": weight.codes, f"{name}.weight_scale": weight.scale}
+
+    return Source(layer.tensors, _put_linear(model, name, placeholder), read)
+
+
+def _put_linear(model: PreTrainedModel, name: str, placeholder: Module) -> list[str]:
+    """The bias is a float tensor like any other, which transformers loads."""
+    return [each for each in put_placeholder(model, name, placeholder) if each != f"{name}.bias"]
 
 
 def _read_expanded(
-    name: str, layer: PackedLayer, original: Module, device: Device
+    name: str, layer: PackedLayer | Fp8Layer, original: Module, device: Device
 ) -> dict[str, Tensor]:
     values = layer.read().dequantize().to(float_weight(original).dtype)
     return {f"{name}.weight": values.T.contiguous() if is_conv1d(original) else values}

@@ -1,9 +1,10 @@
-"""From an empty model and a checkpoint to the sources of its packed modules. Nothing is read."""
+"""From an empty model and a checkpoint to the sources of its packed modules. No weight is read."""
 
 from transformers import PreTrainedModel
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4.integrations._transformers.config import Request
+from torch_fp4.integrations._transformers.drafts import draft_layers_in
 from torch_fp4.integrations._transformers.fit import check_complete, check_plain_tensors
 from torch_fp4.integrations._transformers.float_layers import place_float_layers
 from torch_fp4.integrations._transformers.packed_layers import place_packed_layers
@@ -13,6 +14,11 @@ from torch_fp4.integrations._transformers.sources import Source
 
 def plan_loading(model: PreTrainedModel, checkpoint: Checkpoint, request: Request) -> list[Source]:
     """Swaps in the packed modules, and refuses a checkpoint that would not fill the model."""
+    checkpoint = checkpoint.without(draft_layers_in(checkpoint, model))
+    in_fp8 = []
+    if request.recipe and checkpoint.is_fp8:
+        in_fp8 = [f"{name}.weight" for name in checkpoint.layers]
+        checkpoint = checkpoint.as_float()
     checkpoint.check_supported()
     renaming = Renaming(model)
     destinations = renaming.destinations(checkpoint.plain)
@@ -20,11 +26,11 @@ def plan_loading(model: PreTrainedModel, checkpoint: Checkpoint, request: Reques
     sources = []
     if checkpoint.convention:
         sources = place_packed_layers(model, checkpoint, renaming, request)
-        if sources:  # or transformers would list each of these as unexpected
-            sources[0].stored.extend(checkpoint.unused.values())
     elif request.recipe:
-        device = request.quantizing_device
-        sources = place_float_layers(model, checkpoint, destinations, request.recipe, device)
+        recipe, device = request.recipe, request.quantizing_device
+        sources = place_float_layers(model, checkpoint, destinations, recipe, device, in_fp8)
+    if sources:  # or transformers would list each of these as unexpected
+        sources[0].stored.extend(checkpoint.unused.values())
 
     claimed = {stored.name for source in sources for stored in source.stored}
     filled = [name for source in sources for name in source.targets]

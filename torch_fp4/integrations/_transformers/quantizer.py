@@ -74,7 +74,7 @@ class Quantizer(HfQuantizer):
             )
         request = Request.of(self.quantization_config)
         checkpoint = request.checkpoint or _open(checkpoint_files)
-        if checkpoint.convention and request.recipe:
+        if checkpoint.convention and request.recipe and not checkpoint.is_fp8:
             _logger.warning(
                 "%s is quantised already, so of Fp4Config only quantize_x applies", checkpoint.name
             )

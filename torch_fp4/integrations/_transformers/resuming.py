@@ -17,6 +17,7 @@ from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._transformers.export import unwrapped
 from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.nn import Experts, Linear
+from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._linear import float_weight, is_conv1d
 
 
@@ -32,7 +33,7 @@ def rename_saved_tensors(model: PreTrainedModel, state: dict[str, Any], prefix: 
     packed = {
         unwrapped(name): name
         for name, module in modules.items()
-        if isinstance(module, Linear | Experts | FusedPart)
+        if isinstance(module, Linear | Fp8Linear | Experts | FusedPart)
     }
     floats = {unwrapped(name): name for name in known}
     renaming = Renaming(model)
@@ -49,7 +50,8 @@ def _expand_where_float(modules: dict[str, Module], state: dict[str, Any], prefi
     """A state may hold a layer packed that this model has in float, to read its weight."""
     for name, module in modules.items():
         own = f"{prefix}{name}."
-        if is_linear(module) and not isinstance(module, Linear) and f"{own}weight_scale" in state:
+        is_float = is_linear(module) and not isinstance(module, Linear | Fp8Linear)
+        if is_float and f"{own}weight_scale" in state:
             scale, (rows, columns) = state[f"{own}weight_scale"], float_weight(module).shape
             format = NVFP4 if scale.shape[-1] * NVFP4.block_size == columns else MXFP4
             layer = Linear(columns, rows, bias=False, format=format.name)

@@ -16,15 +16,10 @@ from torch_fp4._checkpoints.folder import CONFIG, SINGLE_FILE
 from torch_fp4._checkpoints.stored import Stored
 from torch_fp4.integrations._transformers.architecture import blank_model
 from torch_fp4.integrations._transformers.config import Request
+from torch_fp4.integrations._transformers.drafts import DRAFT_COUNTS
 from torch_fp4.integrations._transformers.plan import plan_loading
 
 _logger = logging.getLogger("torch_fp4")
-_DRAFT_COUNTS = (
-    "num_nextn_predict_layers",
-    "mtp_num_hidden_layers",
-    "num_mtp_layers",
-    "num_mtp_modules",
-)
 
 
 def check_whole(model: torch.nn.Module) -> None:
@@ -50,7 +45,7 @@ def drop_draft_layers(model: PreTrainedModel) -> None:
     if any(re.search(r"\b(mtp|nextn)", name) for name, _ in model.named_modules()):
         return
     for config in (model.config, model.config.get_text_config()):
-        for key in _DRAFT_COUNTS:
+        for key in DRAFT_COUNTS:
             if getattr(config, key, None):
                 setattr(config, key, 0)
                 _logger.warning("The draft layers are not saved, so the config has %s = 0", key)

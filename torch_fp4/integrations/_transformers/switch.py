@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.utils.hub import cached_file
 
 from torch_fp4._checkpoints.checkpoint import read_convention
-from torch_fp4._checkpoints.exporters import declares_fp4, gpt_oss, settings_in
+from torch_fp4._checkpoints.exporters import declares_fp4, gpt_oss, is_known, settings_in
 from torch_fp4._checkpoints.exporters.compressed_tensors import CompressedTensors
 from torch_fp4._checkpoints.folder import CONFIG, HUB_OPTIONS, MODELOPT_CONFIG, Folder
 from torch_fp4._checkpoints.shards import read_index
@@ -68,7 +68,9 @@ def _choose_quantizer(
 ) -> Any:
     """A `quantization_config` of another library is the user's choice, and stands."""
     holders = (config, config.get_text_config(decoder=True))
-    declaring = [each for each in holders if declares_fp4(getattr(each, "quantization_config", 0))]
+    # Asked to quantise, we read an FP8 checkpoint too.
+    is_ours = is_known if isinstance(quantization_config, Fp4Config) else declares_fp4
+    declaring = [each for each in holders if is_ours(getattr(each, "quantization_config", 0))]
     if declaring and isinstance(quantization_config, Fp4Config | Request | None):
         for holder in declaring:
             vars(holder).pop("quantization_config", None)
