@@ -124,6 +124,19 @@ def test_a_state_dict_among_a_pipelines_other_parts(tmp_path):
     assert_same_sample(type(twin).from_single_file(state, config=str(tmp_path)), twin, inputs)
 
 
+def test_a_pipeline_from_a_single_file(tmp_path):
+    twin, inputs = flux()
+    absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    diffusers.FluxPipeline(scheduler, transformer=twin, **absent).save_pretrained(tmp_path / "p")
+    path = write_single_file(twin, tmp_path, "comfyui", marks="tensors")
+    pipeline = diffusers.FluxPipeline.from_single_file(
+        str(path), config=str(tmp_path / "p"), **absent
+    )
+    assert packed_names(pipeline.transformer)
+    assert_same_sample(pipeline.transformer, twin, inputs)
+
+
 def test_the_default_config_follows_the_weights_shapes(tmp_path, monkeypatch):
     twin = diffusers.FluxTransformer2DModel.from_config(
         dict(flux()[0].config, _use_default_values=[]), in_channels=384, guidance_embeds=True
