@@ -69,7 +69,7 @@ def test_what_a_model_keeps_in_float32_stays_so(tmp_path):
     torch.testing.assert_close(*scales, rtol=2e-7, atol=0)
 
 
-def test_a_folder_of_modelopt(tmp_path):
+def test_a_folder_of_modelopt_with_an_fp8_layer(tmp_path):
     twin, inputs = flux()
     tensors = dict(twin.state_dict())
     for name, weight in twin.state_dict().items():
@@ -77,6 +77,9 @@ def test_a_folder_of_modelopt(tmp_path):
             encoded, values = modelopt(name, weight.shape, "nvfp4")
             tensors |= encoded
             weight.copy_(values)
+    codes = torch.randn(16, 32).to(torch.float8_e4m3fn)
+    twin.state_dict()["proj_out.weight"].copy_(0.3 * codes.float())
+    tensors |= {"proj_out.weight": codes, "proj_out.weight_scale": torch.tensor(0.3)}
     twin.save_config(tmp_path)
     save_file(tensors, tmp_path / WEIGHTS)
     settings = settings_of(modelopt, "nvfp4")

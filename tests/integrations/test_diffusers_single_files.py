@@ -115,6 +115,22 @@ def test_padded_layers_and_float32_ones(tmp_path, caplog):
     torch.testing.assert_close(kept, twin.get_parameter(name), rtol=1e-6, atol=0)
 
 
+def test_fp8_layers_are_expanded(tmp_path, caplog):
+    def edit(tensors, _):
+        layer = "double_blocks.0.img_attn.qkv"
+        codes = torch.randn(96, 32).to(torch.float8_e4m3fn)
+        tensors[f"{layer}.weight"], tensors[f"{layer}.weight_scale"] = codes, torch.tensor(0.3)
+        tensors[f"{layer}.input_scale"] = torch.tensor(0.5)
+        tensors[f"{layer}.comfy_quant"] = as_tensor({"format": "float8_e4m3fn"})
+        for name, rows in zip("qkv", codes.float().chunk(3), strict=True):
+            twin.get_parameter(f"transformer_blocks.0.attn.to_{name}.weight").copy_(0.3 * rows)
+
+    twin, inputs = flux2()
+    path = write_single_file(twin, tmp_path, "comfyui", marks="tensors", only="mlp", edit=edit)
+    assert_same_sample(load(twin, path), twin, inputs)
+    assert "Expanded to float (it is FP8): double_blocks.0.img_attn.qkv" in caplog.text
+
+
 def test_a_state_dict_among_a_pipelines_other_parts(tmp_path):
     twin, inputs = qwen_image()
     path = write_single_file(
@@ -185,6 +201,7 @@ def test_the_file_of_a_saved_folder(format, tmp_path):
     ("name", "tensor", "message"),
     [
         ("pre_quant_scale", torch.ones(32), "pre_quant_scale"),
+        ("comfy_quant", as_tensor({"format": "mxfp8"}), "mxfp8"),
         ("comfy_quant", as_tensor({"format": "int8_tensorwise"}), "int8_tensorwise"),
         ("comfy_quant", as_tensor({"format": "nvfp4", "convrot": True}), "convrot"),
         ("comfy_quant", torch.zeros(2**17, dtype=torch.uint8), "at most 65536 bytes"),

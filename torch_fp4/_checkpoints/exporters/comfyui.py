@@ -18,6 +18,8 @@ from torch_fp4._formats import BLOCKED, NVFP4
 _HEADER_MARKS = "_quantization_metadata"
 _TENSOR_MARK = "comfy_quant"
 _WEIGHT_ONLY = "full_precision_matrix_mult"
+# Its MXFP8 is not among these, as it has blocked scales that would pass for rows.
+_FORMATS = (NVFP4.name, "float8_e4m3fn")
 # A mark has a few dozen bytes.
 _MAX_MARK_BYTES = 2**16
 
@@ -38,7 +40,7 @@ class ComfyUi(Convention):
 
     def _unsupported(self) -> Iterator[str]:
         for layer, mark in self.settings["layers"].items():
-            if mark["format"] != NVFP4.name:
+            if mark["format"] not in _FORMATS:
                 yield f"format {mark['format']!r} in {layer}"
             for key, value in mark.items():
                 if value and key not in ("format", _WEIGHT_ONLY):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
+from torch_fp4._checkpoints.fp8 import Fp8Layer
 from torch_fp4._checkpoints.layers import PackedLayer
 from torch_fp4._checkpoints.stored import FLOAT_DTYPES, Stored
 from torch_fp4._formats import FORMATS
@@ -66,16 +67,31 @@ def packed_layers_of(checkpoint: Checkpoint) -> dict[str, PackedLayer]:
     checkpoint.check_supported()
     layers = {}
     for name, layer in checkpoint.layers.items():
+        if isinstance(layer, Fp8Layer):
+            continue
         if not isinstance(layer, PackedLayer):
-            raise ValueError(
-                f"{layer.tensors[0]} belongs to a layer that is neither float nor packed NVFP4 "
-                "or MXFP4, which is not supported in a diffusion model"
-            )
+            raise ValueError(f"{layer.tensors[0]} is not supported in a diffusion model")
         applied = (layer.codes, layer.scale, layer.global_scale, layer.input_global_scale)
         if other := next((each for each in layer.tensors if each not in applied), None):
             raise ValueError(f"{other} is not supported in a diffusion model")
         layers[name] = layer
     return layers
+
+
+def expanded_fp8_of(checkpoint: Checkpoint) -> dict[str, Stored]:
+    """The weights of its FP8 layers, which are read as floats."""
+    layers = {name: each for name, each in checkpoint.layers.items() if isinstance(each, Fp8Layer)}
+    _report_expanded(dict.fromkeys(layers, "it is FP8"))
+    return {each.codes.name: each.as_float() for each in layers.values()}
+
+
+def read_float(stored: Stored, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {stored.name: stored.read().to(dtype)}
+
+
+def _report_expanded(reasons: Mapping[str, str]) -> None:
+    for reason, names in describe_by_reason(reasons):
+        _logger.warning("Expanded to float (%s): %s", reason, names)
 
 
 def place_stored(model: Module, weights: Mapping[str, Weight], quantize_x: bool) -> list[Source]:
@@ -92,8 +108,7 @@ def place_stored(model: Module, weights: Mapping[str, Weight], quantize_x: bool)
             model.set_submodule(name, layer)
             read = partial(_read_packed, name, weight, layer)
         sources.append(Source([each.name for each in weight.layer.tensors], read))
-    for reason, names in describe_by_reason(expanded):
-        _logger.warning("Expanded to float (%s): %s", reason, names)
+    _report_expanded(expanded)
     return sources
 
 
@@ -132,7 +147,8 @@ def _read_expanded(name: str, weight: Weight, original: torch.nn.Linear) -> dict
 
 
 def _read_packed(name: str, weight: Weight, layer: Any) -> dict[str, Tensor]:
-    layer.input_global_scale = _copy(weight.layer.read_input_global_scale())
+    stored = weight.layer if layer.quantize_x else weight.layer.for_weight_only()
+    layer.input_global_scale = _copy(stored.read_input_global_scale())
     packed = weight.read(layer.out_features)
     return _state(name, layer, packed.codes, packed.scale, packed.global_scale)
 

@@ -1,6 +1,7 @@
 """Our entry in diffusers' table of quantisers, for folders and for single files."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +58,13 @@ class Quantizer(DiffusersQuantizer):
         """A single file comes as `state_dict`, under the model's names by now."""
         if state_dict is None:
             assert self._checkpoint
-            where, plain = self._checkpoint.name, self._checkpoint.plain
             layers = plan.packed_layers_of(self._checkpoint)
+            expanded = plan.expanded_fp8_of(self._checkpoint)
+            where, plain = self._checkpoint.name, self._checkpoint.plain | expanded
+            self._sources += [
+                plan.Source([name], partial(plan.read_float, each, self._dtype))
+                for name, each in expanded.items()
+            ]
             weights = {name: plan.Weight(layer) for name, layer in layers.items()}
         else:
             assert self._file
@@ -73,9 +79,11 @@ class Quantizer(DiffusersQuantizer):
                     "%s is quantised already, so of Fp4Config only quantize_x and layout apply",
                     where,
                 )
-            self._sources = plan.place_stored(model, weights, recipe.quantize_x)
+            self._sources += plan.place_stored(model, weights, recipe.quantize_x)
         else:
-            self._sources = plan.place_quantized(model, plain, recipe, self._dtype, self._device_of)
+            self._sources += plan.place_quantized(
+                model, plain, recipe, self._dtype, self._device_of
+            )
         self._keys += dict.fromkeys([*plain, *model.state_dict()])
         if state_dict is not None:
             for source in self._sources:

@@ -27,7 +27,12 @@ from torch_fp4._checkpoints.shards import open_file
 from torch_fp4._checkpoints.stored import CODE_DTYPES, Stored
 from torch_fp4._formats import BLOCKED
 from torch_fp4.integrations._diffusers.config import COMFYUI, MODELOPT, Fp4Config, Method
-from torch_fp4.integrations._diffusers.plan import Weight, packed_layers_of
+from torch_fp4.integrations._diffusers.plan import (
+    Weight,
+    expanded_fp8_of,
+    packed_layers_of,
+    read_float,
+)
 
 # In a file that holds a whole pipeline, the names of the transformer's tensors begin so.
 _PREFIX = "model.diffusion_model."
@@ -102,6 +107,9 @@ def load(
     request.layers = packed_layers_of(checkpoint)
     # A copy of each, so that the model outlives its file.
     state = {key: each.read().clone() for key, each in checkpoint.plain.items()}
+    dtype = options.get("dtype") or options.get("torch_dtype")
+    for stored in expanded_fp8_of(checkpoint).values():
+        state |= read_float(stored, dtype if isinstance(dtype, torch.dtype) else torch.float32)
     if options.get("config") is None and options.get("original_config") is None:
         options |= _default_config(state, request.layers)
     options["quantization_config"] = request
