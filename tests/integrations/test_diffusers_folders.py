@@ -190,6 +190,15 @@ def test_a_bad_config_is_refused(change, message, tmp_path):
         diffusers.WanTransformer3DModel.from_pretrained(tmp_path)
 
 
+def test_rotations_are_refused(tmp_path):
+    quantize_model(wan()[0], "nvfp4").save_pretrained(tmp_path)
+    rotation = {"type": "hadamard", "head_dim": 16, "apply": [{"location": "input"}]}
+    more = {"transform_config": {"config_groups": {"v": rotation}}}
+    edit_json(tmp_path / "config.json", lambda config: config["quantization_config"].update(more))
+    with pytest.raises(ValueError, match="transform_config"):
+        diffusers.WanTransformer3DModel.from_pretrained(tmp_path)
+
+
 def test_fp4config_is_a_value():
     config = Fp4Config("mxfp4", skip="norm", layout="comfyui")
     assert Fp4Config.from_dict(config.to_dict()) == config != Fp4Config()

@@ -65,6 +65,11 @@ class Source:
 
 def packed_layers_of(checkpoint: Checkpoint) -> dict[str, PackedLayer]:
     checkpoint.check_supported()
+    if checkpoint.convention and checkpoint.convention.settings.get("transform_config"):
+        raise ValueError(
+            f"{checkpoint.convention.where} has a transform_config, which is not supported in a "
+            "diffusion model"
+        )
     layers = {}
     for name, layer in checkpoint.layers.items():
         if isinstance(layer, Fp8Layer):
