@@ -137,7 +137,7 @@ def test_wrong_tensor(folder, name, tensor, words, load):
 
 @pytest.mark.parametrize(
     ("layer", "words"),
-    [("model.embed_tokens", "belongs to a Embedding"), ("lm_head", "ties it to another weight")],
+    [("model.norm", "belongs to a LlamaRMSNorm"), ("lm_head", "ties it to another weight")],
 )
 def test_a_weight_that_cannot_stay_packed(folder, layer, words, load):
     def pack(tensors):

@@ -1,6 +1,7 @@
 """Checkpoints with FP8 layers beside FP4 ones, and FP8 checkpoints as a source to quantise."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -79,6 +80,16 @@ def test_fusing_quantising_and_generating(twin, device, tmp_path):
     options = {"max_new_tokens": 6, "do_sample": False}
     tokens = model.generate(TOKENS.to(device), **options)
     assert torch.equal(tokens.cpu(), twin.generate(TOKENS, **options))
+
+
+def test_resizing_an_fp8_head(tmp_path):
+    mixed, layers = beside_fp8(modelopt, "tensor", "lm_head"), re.compile(r".*(head|proj)\.weight")
+    twin = export(llama(), tmp_path, mixed, "nvfp4", layers=layers)
+    model = from_pretrained(tmp_path)
+    assert model.lm_head.format == "fp8_tensor"
+    for each in (model, twin):
+        each.resize_token_embeddings(72)
+    assert_same_logits(model, twin)
 
 
 def test_lora(twin, tmp_path):

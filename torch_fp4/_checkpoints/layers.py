@@ -63,7 +63,7 @@ class PackedLayer(_Packed):
         return self._factor(self.input_global_scale)
 
     def for_weight_only(self) -> "PackedLayer":
-        """Without an input scale that no run could use, as where calibration saw no x."""
+        """Without an unusable input scale, which calibration leaves on a layer it missed."""
         if self.input_global_scale is None or (value := self.input_global_scale.read()).is_meta:
             return self
         return self if scales.is_usable(value.float()) else replace(self, input_global_scale=None)

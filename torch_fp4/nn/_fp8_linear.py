@@ -63,7 +63,7 @@ class Fp8Linear(PackedModule, torch.nn.Linear):
             raise ValueError(f"input must be [..., {self.in_features}], got {list(input.shape)}")
         if (device := input.device.type) != "meta" and torch.is_autocast_enabled(device):
             input = input.to(torch.get_autocast_dtype(device))
-        y: Tensor = _Product.apply(input.float(), self.weight, self.weight_scale, self.format, True)  # type: ignore[no-untyped-call]
+        y: Tensor = _Product.apply(input.float(), self.weight, self.weight_scale, self.format, True)
         return (y if self.bias is None else y + self.bias).to(input.dtype)
 
     def fp8_weight(self) -> fp8.Fp8Weight:
@@ -127,5 +127,5 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        grad_x = _Product.apply(grad, *ctx.saved_tensors, ctx.format, not ctx.transposed)  # type: ignore[no-untyped-call]
+        grad_x = _Product.apply(grad, *ctx.saved_tensors, ctx.format, not ctx.transposed)
         return grad_x, None, None, None, None

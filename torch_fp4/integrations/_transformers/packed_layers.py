@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Embedding, Module
 from transformers import PreTrainedModel
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
@@ -51,11 +51,9 @@ def place_packed_layers(
         if (name := _linear_for(model, layer, destination)) is None:
             continue
         assert isinstance(layer, PackedLayer | Fp8Layer)
-        original = model.get_submodule(name)
-        own_forward = has_own_forward(original) and f"{type(original).__name__} has its own forward"
-        if reason := own_forward or why_weight_is_read(model, name):
+        if reason := _why_expanded(model, name):
             expanded[name] = reason
-            read = partial(_read_expanded, name, layer, original)
+            read = partial(_read_expanded, name, layer, model.get_submodule(name))
             sources.append(Source(layer.tensors, [f"{name}.weight"], read))
         elif isinstance(layer, Fp8Layer):
             sources.append(_place_fp8(model, name, layer))
@@ -64,6 +62,18 @@ def place_packed_layers(
     for reason, names in describe_by_reason(expanded):
         _logger.warning("Expanded to float (%s): %s", reason, names)
     return sources
+
+
+def _why_expanded(model: PreTrainedModel, name: str) -> str | None:
+    if isinstance(module := model.get_submodule(name), Embedding):
+        return "an embedding"
+    if has_own_forward(module):
+        return f"{type(module).__name__} has its own forward"
+    return why_weight_is_read(model, name)
+
+
+def _matrix_of(module: Module) -> Tensor:
+    return module.weight if isinstance(module, Embedding) else float_weight(module)
 
 
 def experts_in(
@@ -112,17 +122,17 @@ def _linear_for(
         raise ValueError(f"{layer.codes} is an expert's weight in FP8, which is not supported")
     if to.pattern is not None:
         raise ValueError(f"{layer.codes} is packed, but {model_name} must rearrange that weight")
-    if not is_linear(original):
+    if not is_linear(original) and not isinstance(original, Embedding):
         raise ValueError(
             f"{layer.codes} is packed, but belongs to a {type(original).__name__}; "
-            "only plain linear layers can stay packed"
+            "only linear layers and embeddings can be read packed"
         )
     if weight in model.all_tied_weights_keys:
         raise ValueError(
             f"{layer.codes} is packed, but {CONFIG} ties it to another weight; "
             "set tie_word_embeddings to false there"
         )
-    if (shape := float_weight(original).shape) != layer.shape:
+    if (shape := _matrix_of(original).shape) != layer.shape:
         raise ValueError(
             f"{layer.codes} holds a weight of shape {list(layer.shape)}, "
             f"where {CONFIG} implies {list(shape)}"
@@ -173,5 +183,5 @@ def _put_linear(model: PreTrainedModel, name: str, placeholder: Module) -> list[
 def _read_expanded(
     name: str, layer: PackedLayer | Fp8Layer, original: Module, device: Device
 ) -> dict[str, Tensor]:
-    values = layer.read().dequantize().to(float_weight(original).dtype)
+    values = layer.read().dequantize().to(_matrix_of(original).dtype)
     return {f"{name}.weight": values.T.contiguous() if is_conv1d(original) else values}
