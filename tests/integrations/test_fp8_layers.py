@@ -7,9 +7,16 @@ import pytest
 import torch
 from exporters import beside_fp8, compressed_tensors, export, fp8, modelopt, quark
 from safetensors.torch import load_file
-from tiny_models import TOKENS, assert_same_logits, edit_tensors, llama, logits, qwen3_moe
+from tiny_models import (
+    TOKENS,
+    assert_same_logits,
+    assert_same_tokens_once_prepared,
+    edit_tensors,
+    llama,
+    logits,
+    qwen3_moe,
+)
 
-import torch_fp4
 from torch_fp4 import from_pretrained, quantize_model, save_pretrained
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -74,12 +81,9 @@ def test_offloading(twin, load, tmp_path):
     assert_same_logits(model, twin)
 
 
-def test_fusing_quantising_and_generating(twin, device, tmp_path):
+def test_fusing_quantising_and_generating(twin, device, tmp_path, monkeypatch):
     model = quantize_model(from_pretrained(tmp_path, device=device), "nvfp4")
-    torch_fp4.prepare_for_generation(model)
-    options = {"max_new_tokens": 6, "do_sample": False}
-    tokens = model.generate(TOKENS.to(device), **options)
-    assert torch.equal(tokens.cpu(), twin.generate(TOKENS, **options))
+    assert_same_tokens_once_prepared(model, twin, monkeypatch)
 
 
 def test_resizing_an_fp8_head(tmp_path):

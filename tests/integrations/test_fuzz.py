@@ -38,9 +38,9 @@ def originals(tmp_path_factory):
         folders.append(tmp_path_factory.mktemp("original"))
         save_pretrained(model, folders[-1])
         from_pretrained(folders[-1])  # so that no import counts against the cap
-    for scaling in ("channel", "mx"):
+    for exporter, scaling in ((exporters.modelopt, "channel"), (exporters.awq, "mx")):
         folders.append(tmp_path_factory.mktemp("original"))
-        mixed = exporters.beside_fp8(exporters.modelopt, scaling)
+        mixed = exporters.beside_fp8(exporter, scaling)
         exporters.export(llama(**small), folders[-1], mixed, "nvfp4")
     folders.append(tmp_path_factory.mktemp("original"))
     exporters.export(llama(**small), folders[-1], exporters.compressed_tensors, "mxfp4")

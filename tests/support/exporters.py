@@ -4,6 +4,7 @@ It uses nothing of torch_fp4, so it cannot share a wrong name or formula with th
 """
 
 import functools
+import inspect
 import json
 import re
 
@@ -53,6 +54,13 @@ def modelopt(name, shape, format, high_nibble_first=False):
         tensors[f"{prefix}weight_scale_2"] = global_scale
         tensors[f"{prefix}input_scale"] = torch.tensor(0.25)
     return tensors, values
+
+
+@functools.wraps(modelopt)
+def awq(name, shape, format):
+    tensors, values = modelopt(name, shape, format)
+    factors = torch.empty(shape[1]).uniform_(0.5, 2).bfloat16()
+    return tensors | {name.removesuffix("weight") + "pre_quant_scale": factors}, values * factors
 
 
 def compressed_tensors(name, shape, format):
@@ -119,7 +127,7 @@ def settings_of(exporter, format):
         },
         gpt_oss: {"quant_method": "mxfp4"},
         fp8: {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
-    }[getattr(exporter, "__wrapped__", exporter)]
+    }[inspect.unwrap(exporter)]
 
 
 def export(model, folder, exporter, format, *, only=".", layers=PROJECTION, **options):

@@ -135,6 +135,18 @@ def assert_same_logits(actual, expected):
     torch.testing.assert_close(logits(actual).cpu(), logits(expected).cpu(), rtol=1e-3, atol=1e-3)
 
 
+def assert_same_tokens_once_prepared(model, twin, monkeypatch):
+    """The CPU takes the GPU's decoding step too, and the model must not fall back."""
+    from torch_fp4.integrations._transformers.generation import coverage
+
+    monkeypatch.setattr(coverage, "DEVICE_TYPES", {"cpu", "cuda"})
+    torch_fp4.prepare_for_generation(model)
+    assert coverage.why_not_model(model) is None
+    options = {"max_new_tokens": 6, "do_sample": False}
+    tokens = model.generate(TOKENS.to(model.device), **options)
+    assert torch.equal(tokens.cpu(), twin.generate(TOKENS, **options))
+
+
 def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)

@@ -172,5 +172,7 @@ def _is_quantised(stored: Stored) -> bool:
 
 def _refuse_in_packed_layer(stored: Stored, layer: Layer) -> None:
     if stored.own_name == "pre_quant_scale":
-        raise ValueError(f"{stored} is AWQ's scale for the layer's input, which is not supported")
+        raise ValueError(
+            f"{stored} is AWQ's scale for x, which only ModelOpt's FP4 layers may have"
+        )
     raise ValueError(f"{stored} is no part of a plain {layer.scheme} layer")

@@ -48,6 +48,12 @@ class _Packed:
 class PackedLayer(_Packed):
     """One matrix in NVFP4 or MXFP4."""
 
+    pre_quant_scale: Stored | None = None  # AWQ's factor for each column of x
+
+    @property
+    def tensors(self) -> list[Stored]:
+        return super().tensors + ([self.pre_quant_scale] if self.pre_quant_scale else [])
+
     @property
     def shape(self) -> tuple[int, int]:
         rows, blocks = self.scale.shape
@@ -62,8 +68,15 @@ class PackedLayer(_Packed):
     def read_input_global_scale(self) -> Tensor | None:
         return self._factor(self.input_global_scale)
 
+    def read_pre_quant_scale(self) -> Tensor | None:
+        if self.pre_quant_scale is None:
+            return None
+        factors = self.pre_quant_scale.read().float()
+        scales.check_global_scale(str(self.pre_quant_scale), factors)
+        return factors
+
     def for_weight_only(self) -> "PackedLayer":
-        """Without an unusable input scale, which calibration leaves on a layer it missed."""
+        """Drops an unusable input scale, as calibration leaves on a layer that it missed."""
         if self.input_global_scale is None or (value := self.input_global_scale.read()).is_meta:
             return self
         return self if scales.is_usable(value.float()) else replace(self, input_global_scale=None)
@@ -96,7 +109,7 @@ class PackedStack(_Packed):
 
 @dataclass(frozen=True)
 class OtherLayer:
-    """A layer that is quantised in some other way, such as INT8. Its weight, if any, comes first."""
+    """A layer that is quantised in another way, such as INT8. Its weight, if any, comes first."""
 
     tensors: list[Stored]
 

@@ -141,13 +141,15 @@ def quantize_in_place(model: Module, recipe: Recipe, placement: Placement, progr
         say_that_experts_are_weight_only(model)
 
 
-def placeholder_for(module: Module, format: str, quantize_x: bool) -> Module:
+def placeholder_for(
+    module: Module, format: str, quantize_x: bool, kind: type[Linear] = Linear
+) -> Module:
     """The packed twin of a float linear layer or of float experts, on the meta device."""
     if not is_linear(module):
         return empty_like(FloatExperts.of(module), format, "meta")
     weight = float_weight(module)
     out_features, in_features = weight.shape
-    return Linear(
+    return kind(
         in_features,
         out_features,
         bias=module.bias is not None,

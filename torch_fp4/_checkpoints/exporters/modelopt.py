@@ -1,6 +1,7 @@
 """NVIDIA's Model Optimizer. Global scales multiply; stacks of experts are [experts, in, out]."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch_fp4._checkpoints.convention import Convention
 from torch_fp4._checkpoints.experts import is_stack
@@ -9,6 +10,7 @@ from torch_fp4._checkpoints.exporters.plain_fp8 import PlainFp8, unsupported_blo
 from torch_fp4._checkpoints.layers import PackedLayer, PackedStack
 from torch_fp4._checkpoints.stored import (
     CODE_DTYPES,
+    FLOAT_DTYPES,
     SCALE_DTYPES,
     Stored,
     check_one_float,
@@ -17,7 +19,7 @@ from torch_fp4._checkpoints.stored import (
 from torch_fp4._formats import FORMATS, NVFP4
 
 _PLAIN_ALGORITHMS = (
-    *("NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
+    *("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
 )
 
@@ -35,6 +37,7 @@ class ModelOpt(Convention):
         "swap_weight_nibbles",
         "checkpoint_weight_scale_layout",
         "moe_quant_algo",
+        "pre_quant_scale",
         *PlainFp8.known_settings,
     )
     codes = "weight"
@@ -72,6 +75,14 @@ class ModelOpt(Convention):
             yield f"swap_weight_nibbles = {swap!r}"
         if (layout := self.settings.get("checkpoint_weight_scale_layout")) not in (None, "linear"):
             yield f"checkpoint_weight_scale_layout {layout!r}"
+
+    def _take_layer(self, tensors: dict[str, Stored], layer: str) -> PackedLayer:
+        packed = super()._take_layer(tensors, layer)
+        # A layer has none where the exporter has folded it into the norm before.
+        factors, shape = tensors.pop(f"{layer}.pre_quant_scale", None), packed.shape[1:]
+        if factors and (factors.dtype not in FLOAT_DTYPES or factors.shape != shape):
+            raise ValueError(f"{factors} must be floats {list(shape)}, got {factors.header}")
+        return replace(packed, pre_quant_scale=factors)
 
     def _take_stack(self, tensors: dict[str, Stored], weight: str) -> PackedStack:
         codes = tensors.pop(weight)

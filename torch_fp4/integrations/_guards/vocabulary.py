@@ -49,7 +49,7 @@ def _expanded(head: Linear | Fp8Linear, dtype: torch.dtype) -> torch.nn.Linear:
         values = head.fp8_weight().dequantize().to(dtype)
     else:
         weight = Quantized(head.weight, head.weight_scale, head.weight_global_scale, head.format)
-        values = weight.dequantize(dtype)
+        values = (weight.dequantize() * getattr(head, "pre_quant_scale", 1)).to(dtype)
     expanded = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
     expanded.weight, expanded.bias = Parameter(values), head.bias
     return expanded.train(head.training)

@@ -24,6 +24,7 @@ from torch_fp4.nn import Experts, Linear
 from torch_fp4.nn._bytes import plain
 from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._packed import PackedModule
+from torch_fp4.nn._scaled_linear import ScaledLinear
 
 _logger = logging.getLogger("torch_fp4")
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -76,6 +77,11 @@ def export_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     state = {unwrapped(name): tensor for name, tensor in model.state_dict().items()}
     tensors = {name: state[name] for name in state if name.rpartition(".")[0] not in packed}
     for name, layer in packed_layers(model).items():
+        if isinstance(layer, ScaledLinear):
+            raise ValueError(
+                f"model was not saved, as compressed-tensors cannot store AWQ's pre_quant_scale, "
+                f"which {name} has; save its state_dict, or an adapter alone"
+            )
         codes, scale = plain(layer.weight), plain(layer.weight_scale)
         weight = Quantized(codes, scale, layer.weight_global_scale, layer.format)
         input_global_scale = layer.input_global_scale if layer.quantize_x else None

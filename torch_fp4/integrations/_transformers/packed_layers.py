@@ -27,8 +27,9 @@ from torch_fp4.integrations._transformers.renaming import Destination, Renaming
 from torch_fp4.integrations._transformers.sources import Source
 from torch_fp4.nn._experts import Experts
 from torch_fp4.nn._fp8_linear import Fp8Linear
-from torch_fp4.nn._linear import float_weight, is_conv1d
+from torch_fp4.nn._linear import Linear, float_weight, is_conv1d
 from torch_fp4.nn._packed import Device
+from torch_fp4.nn._scaled_linear import ScaledLinear
 
 _logger = logging.getLogger("torch_fp4")
 
@@ -98,6 +99,9 @@ def _place_experts(
     ties = model.all_tied_weights_keys
     if any(each.startswith(f"{name}.") for each in (*ties, *ties.values())):
         raise ValueError(f"{stored.first.codes} is packed, but {CONFIG} ties it to another")
+    for layer in stored.layers.values():
+        if layer.pre_quant_scale:
+            raise ValueError(f"{layer.pre_quant_scale} is AWQ's scale, which experts cannot take")
     original = model.get_submodule(name)
 
     def read(device: Device) -> dict[str, Tensor]:
@@ -144,7 +148,8 @@ def _place_linear(
     model: PreTrainedModel, name: str, layer: PackedLayer, quantize_x: bool
 ) -> Source:
     stored, layer = layer.tensors, layer if quantize_x else layer.for_weight_only()
-    placeholder = placeholder_for(model.get_submodule(name), layer.scheme, quantize_x)
+    kind = ScaledLinear if layer.pre_quant_scale else Linear
+    placeholder = placeholder_for(model.get_submodule(name), layer.scheme, quantize_x, kind)
     if layer.input_global_scale:
         placeholder.input_global_scale = torch.empty((), dtype=torch.float32, device="meta")
 
@@ -155,6 +160,7 @@ def _place_linear(
             "weight_scale": weight.scale,
             "weight_global_scale": weight.global_scale,
             "input_global_scale": layer.read_input_global_scale(),
+            "pre_quant_scale": layer.read_pre_quant_scale(),
         }
         return {f"{name}.{key}": each for key, each in state.items() if each is not None}
 
@@ -183,5 +189,8 @@ def _put_linear(model: PreTrainedModel, name: str, placeholder: Module) -> list[
 def _read_expanded(
     name: str, layer: PackedLayer | Fp8Layer, original: Module, device: Device
 ) -> dict[str, Tensor]:
-    values = layer.read().dequantize().to(_matrix_of(original).dtype)
+    values = layer.read().dequantize()
+    if isinstance(layer, PackedLayer) and (factors := layer.read_pre_quant_scale()) is not None:
+        values = values * factors
+    values = values.to(_matrix_of(original).dtype)
     return {f"{name}.weight": values.T.contiguous() if is_conv1d(original) else values}
