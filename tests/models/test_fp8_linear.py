@@ -44,6 +44,17 @@ def test_values_and_gradients_over_several_slabs(scaling, dtype, device, monkeyp
     assert layer(x[:0]).shape == (0, 3, N)
 
 
+def test_lower_matmul_precision_changes_nothing(device):
+    layer, weight = layer_and_weight(device=device)
+    x, before = torch.randn(64, K, device=device), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        y = layer(x)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert_rounded_once(y, x.double() @ weight.T + layer.bias.double())
+
+
 def test_compiled_under_autocast_and_transformed(device):
     layer, weight = layer_and_weight(device=device)
     x = torch.randn(5, K, device=device).bfloat16().float().requires_grad_()

@@ -96,16 +96,20 @@ def _product(x: Tensor, codes: Tensor, scale: Tensor, format: str, transposed: b
     """`x @ w.T` or `x @ w`, in float32."""
     weight, (n, k), block_rows = fp8.Fp8Weight(codes, scale, format), codes.shape, fp8.BLOCK[0]
     step = max(_SLAB_VALUES // max(k, 1) // block_rows, 1) * block_rows
-    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    y = x.new_zeros(len(rows), n if transposed else k)
+    # torch's flags may let a float32 product round its operands, and leave a float64 one alone.
+    backend: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
+    dtype = torch.float32 if backend.matmul.fp32_precision in ("none", "ieee") else torch.float64
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype)
+    y = rows.new_zeros(len(rows), n if transposed else k)
     for start in range(0, n, step):
         stop = start + step
+        slab = weight.dequantize(start, stop).to(dtype)
         # Autocast leaves in-place products alone.
         if transposed:
-            y[:, start:stop].addmm_(rows, weight.dequantize(start, stop).T)
+            y[:, start:stop].addmm_(rows, slab.T)
         else:
-            y.addmm_(rows[:, start:stop], weight.dequantize(start, stop))
-    return y.view(*x.shape[:-1], y.shape[1])
+            y.addmm_(rows[:, start:stop], slab)
+    return y.float().view(*x.shape[:-1], y.shape[1])
 
 
 @_product.register_fake
