@@ -157,6 +157,14 @@ def test_a_failed_save_replaces_nothing(change, options, message, tmp_path):
     assert files_in(tmp_path) == before
 
 
+def test_an_unpickled_model_saves(tmp_path, fresh_python):
+    model, inputs = flux()
+    torch.save(quantize_model(model, "nvfp4"), tmp_path / "whole.pt")
+    loading = f"torch.load({str(tmp_path / 'whole.pt')!r}, weights_only=False)"
+    fresh_python(f"import torch; {loading}.save_pretrained({str(tmp_path / 'saved')!r})")
+    assert_same_sample(type(model).from_pretrained(tmp_path / "saved"), model, inputs)
+
+
 def test_saving_needs_no_import(tmp_path, fresh_python):
     flux()[0].save_pretrained(tmp_path)
     program = f"""

@@ -14,6 +14,9 @@ from torch_fp4.nn._bytes import Bytes, Codes, PackedBytesError, plain
 Device = torch.device | str | int | None
 _BYTE_TYPES = {"weight": Codes, "weight_scale": Bytes}
 
+# Unpickling puts a layer into its model without torch's hook for a new child.
+on_unpickling: list[Callable[[], None]] = []
+
 
 def frozen(tensor: Tensor) -> Parameter:
     return Parameter(plain(tensor), requires_grad=False)
@@ -51,6 +54,8 @@ class PackedModule(Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._guard_bytes()
+        for notify in on_unpickling:
+            notify()
 
     def _tensors(self) -> tuple[Any, Any, Any, Any]:
         """The codes, scales, global scale and bias. `Module.__getattr__` takes 0.5 us for each."""

@@ -12,13 +12,18 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from torch_fp4.integrations._guards import adapters, checkpoints, diffusion, vocabulary
 from torch_fp4.integrations._guards.wrapping import holds_packed
-from torch_fp4.nn._packed import PackedModule
+from torch_fp4.nn._packed import PackedModule, on_unpickling
+
+
+def _guard_base_classes() -> None:
+    checkpoints.guard_checkpoints()
+    vocabulary.guard_resizing()
+    diffusion.guard_saving()
 
 
 def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
     if isinstance(child, PackedModule):
-        checkpoints.guard_checkpoints()
-        vocabulary.guard_resizing()
+        _guard_base_classes()
         diffusion.guard_owner(parent)
     elif name == "model" and child is not None:
         # A PEFT tuner takes hold of its model just before it injects the adapter.
@@ -28,3 +33,4 @@ def _on_new_child(parent: Module, name: str, child: Module | None) -> None:
 
 
 register_module_module_registration_hook(_on_new_child)
+on_unpickling.append(_guard_base_classes)

@@ -18,7 +18,6 @@ _FUSED = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
 
 def guard_owner(owner: Module) -> None:
     """For a module that has just been given a packed layer."""
-    guard_saving()
     homes = [base.__module__ for base in type(owner).__mro__]
     if any(home.startswith("diffusers.") for home in homes):
         wrap(type(owner), "fuse_projections", _fuse)
