@@ -171,6 +171,7 @@ def test_a_config_that_does_not_fit(folder, change, words, load):
     ("change", "words"),
     [
         ({"hidden_size": "wide"}, "is not a valid config"),
+        ({"dtype": {"": {}}}, "dtype"),
         ({"hidden_act": "SILU"}, "KeyError('SILU')"),
         ({"model_type": "unheard-of"}, "has model_type 'unheard-of'"),
         ({"quantization_config": None}, "is not an FP4 checkpoint"),

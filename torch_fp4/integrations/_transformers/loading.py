@@ -104,7 +104,7 @@ def load_model(
         loaded = model_class.from_pretrained(
             None,
             state_dict={stored.name: _Unread(stored) for stored in checkpoint.tensors},
-            dtype=dtype or config.dtype or _stored_dtype(checkpoint),
+            dtype=dtype or _declared_dtype(config, folder) or _stored_dtype(checkpoint),
             quantization_config=dataclasses.replace(
                 request, checkpoint=checkpoint, device=None if is_mapped_out else device
             ),
@@ -163,6 +163,14 @@ def _usable(device: _Device) -> torch.device:
         raise ValueError(
             f"device must be one that torch can use, got {device!r}: {error}"
         ) from None
+
+
+def _declared_dtype(config: Any, folder: Folder) -> Any:
+    """An older config may have one for each part, with the whole model's under the empty name."""
+    declared = config.dtype.get("") if isinstance(config.dtype, dict) else config.dtype
+    if not isinstance(declared, torch.dtype | str | None):
+        raise ValueError(f"{folder.path / CONFIG} must name a dtype, got {config.dtype!r}")
+    return declared
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
