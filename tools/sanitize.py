@@ -26,6 +26,7 @@ CPU_TESTS = (
     "kernels/test_cpu_kernels",
     "ops/test_properties",
     "ops/test_grouped_and_gated",
+    "ops/test_norm_and_residual",
     "ops/test_search",
     "ops/test_strides",
     "ops/test_refusals",
