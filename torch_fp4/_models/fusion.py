@@ -67,8 +67,7 @@ class FusedPart(Module):
         fused, bias = self.fused, None
         if self._has_bias:
             bias = Parameter(fused.bias.narrow(0, self._start, self.out_features), False)
-        whole = Quantized(fused.weight, fused.weight_scale, fused.weight_global_scale, fused.format)
-        rows = row_range(whole, self._start, self.out_features)
+        rows = _row_range(fused._quantized(), self._start, self.out_features)
         return assemble(rows, bias, fused.input_global_scale, fused.quantize_x)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -122,7 +121,7 @@ def fuse_projections(model: _Model) -> _Model:
     scale, so no weight changes. Siblings that differ in format or in how they treat x stay apart.
     A plain SiLU MLP then applies its gate within that product.
     """
-    for fused_name, names in list(sibling_groups(model)):
+    for fused_name, names in list(_sibling_groups(model)):
         layers = [layer for name in names if type(layer := model.get_submodule(name)) is Linear]
         if len(layers) < len(names) or not _can_fuse(layers):
             continue
@@ -138,7 +137,7 @@ def fuse_projections(model: _Model) -> _Model:
     return model
 
 
-def sibling_groups(model: Module) -> Iterator[tuple[str, list[str]]]:
+def _sibling_groups(model: Module) -> Iterator[tuple[str, list[str]]]:
     """Each group of projections that take the same input: its name when fused, and its members."""
     for parent_name, parent in model.named_modules():
         prefix = f"{parent_name}." if parent_name else ""
@@ -148,10 +147,9 @@ def sibling_groups(model: Module) -> Iterator[tuple[str, list[str]]]:
                 yield prefix + fused_name, [prefix + name for name in names]
 
 
-def row_range(weight: Quantized, start: int, count: int, *, copy: bool = False) -> Quantized:
+def _row_range(weight: Quantized, start: int, count: int) -> Quantized:
     def rows(tensor: Tensor) -> Tensor:
-        part = tensor.narrow(0, start, count) if tensor.dim() else tensor
-        return part.clone() if copy else part
+        return tensor.narrow(0, start, count) if tensor.dim() else tensor
 
     global_scale = None if weight.global_scale is None else rows(weight.global_scale)
     return Quantized(rows(weight.codes), rows(weight.scale), global_scale, weight.format)

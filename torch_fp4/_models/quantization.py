@@ -177,13 +177,18 @@ def leave_float_fast_paths(model: Module) -> None:
 
 
 def report(selection: Selection) -> None:
-    for reason, names in describe_by_reason(selection.reasons):
+    for reason, names in _describe_by_reason(selection.reasons):
         _logger.warning("Not quantised (%s): %s", reason, names)
     if not selection.chosen:
         _logger.warning("No layer of the model was quantised")
 
 
-def describe_by_reason(reasons: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def report_expanded(reasons: Mapping[str, str]) -> None:
+    for reason, names in _describe_by_reason(reasons):
+        _logger.warning("Expanded to float (%s): %s", reason, names)
+
+
+def _describe_by_reason(reasons: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Each reason, and its layers in few words."""
     names_by_reason: dict[str, list[str]] = {}
     for name, reason in reasons.items():

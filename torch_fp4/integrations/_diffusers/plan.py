@@ -1,6 +1,5 @@
 """Swaps packed layers into a model that is still empty, and says what fills them."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +17,13 @@ from torch_fp4._formats import FORMATS
 from torch_fp4._models.quantization import (
     Recipe,
     check_finite_weights,
-    describe_by_reason,
     placeholder_for,
     report,
+    report_expanded,
 )
 from torch_fp4._models.selection import has_own_forward, is_linear, why_weight_is_read
 from torch_fp4._quantized import Quantized
 
-_logger = logging.getLogger("torch_fp4")
 # ComfyUI pads both sides of a weight to a multiple of this.
 _PADDING = 16
 
@@ -86,17 +84,12 @@ def packed_layers_of(checkpoint: Checkpoint) -> dict[str, PackedLayer]:
 def expanded_fp8_of(checkpoint: Checkpoint) -> dict[str, Stored]:
     """The weights of its FP8 layers, which are read as floats."""
     layers = {name: each for name, each in checkpoint.layers.items() if isinstance(each, Fp8Layer)}
-    _report_expanded(dict.fromkeys(layers, "it is FP8"))
+    report_expanded(dict.fromkeys(layers, "it is FP8"))
     return {each.codes.name: each.as_float() for each in layers.values()}
 
 
 def read_float(stored: Stored, dtype: torch.dtype) -> dict[str, Tensor]:
     return {stored.name: stored.read().to(dtype)}
-
-
-def _report_expanded(reasons: Mapping[str, str]) -> None:
-    for reason, names in describe_by_reason(reasons):
-        _logger.warning("Expanded to float (%s): %s", reason, names)
 
 
 def place_stored(model: Module, weights: Mapping[str, Weight], quantize_x: bool) -> list[Source]:
@@ -113,7 +106,7 @@ def place_stored(model: Module, weights: Mapping[str, Weight], quantize_x: bool)
             model.set_submodule(name, layer)
             read = partial(_read_packed, name, weight, layer)
         sources.append(Source([each.name for each in weight.layer.tensors], read))
-    _report_expanded(expanded)
+    report_expanded(expanded)
     return sources
 
 

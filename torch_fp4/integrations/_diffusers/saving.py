@@ -19,12 +19,10 @@ from torch_fp4._checkpoints.folder import CONFIG
 from torch_fp4._checkpoints.staging import staged
 from torch_fp4._checkpoints.stored import Stored
 from torch_fp4._models.selection import is_linear
-from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._diffusers import plan
 from torch_fp4.integrations._diffusers.architecture import blank_model
 from torch_fp4.integrations._diffusers.quantizer import Quantizer
 from torch_fp4.nn import Linear
-from torch_fp4.nn._bytes import plain
 
 _logger = logging.getLogger("torch_fp4")
 _STEM = "diffusion_pytorch_model"
@@ -67,9 +65,7 @@ def export(model: Any, folder: Path, options: dict[str, Any]) -> Export:
     tensors = {name: state[name] for name in state if name.rpartition(".")[0] not in layers}
     targets: dict[Group, list[str]] = {}
     for name, layer in layers.items():
-        codes, scale = plain(layer.weight), plain(layer.weight_scale)
-        weight = Quantized(codes, scale, layer.weight_global_scale, layer.format)
-        tensors |= compressed_tensors.tensors_of(name, weight, layer.input_global_scale)
+        tensors |= compressed_tensors.tensors_of(name, layer._quantized(), layer.input_global_scale)
         if layer.bias is not None:
             tensors[f"{name}.bias"] = layer.bias.detach()
         targets.setdefault(Group(layer.format, quantize_x=False), []).append(name)

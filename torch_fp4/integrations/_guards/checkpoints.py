@@ -1,11 +1,10 @@
 """transformers' saving, and the loading of what it saved, on a model with any packed part."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch_fp4.integrations._guards.wrapping import holds_packed, wrap
+from torch_fp4.integrations._guards.wrapping import by_name, holds_packed, wrap
 from torch_fp4.nn import Experts
 from torch_fp4.nn._saved_form import adapter_on_experts
 
@@ -22,8 +21,7 @@ def _save(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> An
         return save(model, *args, **kwargs)
     from torch_fp4.integrations._transformers.saving import save_by_own_method
 
-    _, *names = inspect.signature(save).parameters
-    return save_by_own_method(save, model, **dict(zip(names, args, strict=False)), **kwargs)
+    return save_by_own_method(save, model, **by_name(save, args, kwargs))
 
 
 def _load(

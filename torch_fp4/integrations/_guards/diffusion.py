@@ -1,7 +1,6 @@
 """diffusers' `save_pretrained` and `fuse_qkv_projections`, and FLUX.1's `load_lora_weights`."""
 
 import importlib
-import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torch_fp4.integrations._guards.wrapping import holds_packed, wrap
+from torch_fp4.integrations._guards.wrapping import by_name, holds_packed, wrap
 from torch_fp4.nn import Linear
 
 _FUSED = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
@@ -34,22 +33,17 @@ def guard_saving() -> None:
         wrap(pipelines.DiffusionPipeline, "save_pretrained", _save_pipeline)
 
 
-def _by_name(method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    _, *names = inspect.signature(method).parameters
-    return dict(zip(names, args, strict=False), **kwargs)
-
-
 def _save_model(save: Callable[..., Any], model: Module, *args: Any, **kwargs: Any) -> Any:
     if not holds_packed(model):
         return save(model, *args, **kwargs)
     from torch_fp4.integrations._diffusers import saving
 
-    return saving.save(save, model, **_by_name(save, args, kwargs))
+    return saving.save(save, model, **by_name(save, args, kwargs))
 
 
 def _save_pipeline(save: Callable[..., Any], pipeline: Any, *args: Any, **kwargs: Any) -> Any:
     """Its parts are saved in turn, so a packed one must be refused before the first of them."""
-    options = _by_name(save, args, kwargs)
+    options = by_name(save, args, kwargs)
     for name in pipeline.config:
         part = vars(pipeline).get(name)
         part = getattr(part, "_orig_mod", part)  # what torch.compile wrapped

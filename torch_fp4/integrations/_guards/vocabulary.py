@@ -9,7 +9,6 @@ import torch
 from torch.nn import Parameter
 
 from torch_fp4._models.selection import has_hooks
-from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._guards.wrapping import wrap
 from torch_fp4.nn import Linear
 from torch_fp4.nn._fp8_linear import Fp8Linear
@@ -48,8 +47,7 @@ def _expanded(head: Linear | Fp8Linear, dtype: torch.dtype) -> torch.nn.Linear:
     if isinstance(head, Fp8Linear):
         values = head.fp8_weight().dequantize().to(dtype)
     else:
-        weight = Quantized(head.weight, head.weight_scale, head.weight_global_scale, head.format)
-        values = (weight.dequantize() * getattr(head, "pre_quant_scale", 1)).to(dtype)
+        values = (head._quantized().dequantize() * getattr(head, "pre_quant_scale", 1)).to(dtype)
     expanded = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
     expanded.weight, expanded.bias = Parameter(values), head.bias
     return expanded.train(head.training)

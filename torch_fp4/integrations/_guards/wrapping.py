@@ -14,6 +14,12 @@ def holds_packed(module: Module) -> bool:
     return any(isinstance(each, PackedModule) for each in module.modules())
 
 
+def by_name(method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that follow `self`, all as keywords."""
+    _, *names = inspect.signature(method).parameters
+    return dict(zip(names, args, strict=False), **kwargs)
+
+
 def wrap(owner: object, name: str, guard: Callable[..., Any]) -> None:
     """From now on the method calls `guard(method, *its_arguments)`. A second call does nothing."""
     held = inspect.getattr_static(owner, name, None)

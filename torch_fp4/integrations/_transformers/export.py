@@ -82,10 +82,8 @@ def export_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
                 f"model was not saved, as compressed-tensors cannot store AWQ's pre_quant_scale, "
                 f"which {name} has; save its state_dict, or an adapter alone"
             )
-        codes, scale = plain(layer.weight), plain(layer.weight_scale)
-        weight = Quantized(codes, scale, layer.weight_global_scale, layer.format)
         input_global_scale = layer.input_global_scale if layer.quantize_x else None
-        tensors |= compressed_tensors.tensors_of(name, weight, input_global_scale)
+        tensors |= compressed_tensors.tensors_of(name, layer._quantized(), input_global_scale)
         if layer.bias is not None:
             tensors[f"{name}.bias"] = layer.bias.detach()
     for name, wide in _fp8_layers(model).items():

@@ -1,6 +1,5 @@
 """Fits an FP4 checkpoint's layers into a model that is still empty."""
 
-import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,7 +12,7 @@ from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.folder import CONFIG
 from torch_fp4._checkpoints.fp8 import Fp8Layer
 from torch_fp4._checkpoints.layers import OtherLayer, PackedLayer, PackedStack
-from torch_fp4._models.quantization import describe_by_reason, placeholder_for
+from torch_fp4._models.quantization import placeholder_for, report_expanded
 from torch_fp4._models.selection import (
     has_own_forward,
     holds_float_experts,
@@ -30,8 +29,6 @@ from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._linear import Linear, float_weight, is_conv1d
 from torch_fp4.nn._packed import Device
 from torch_fp4.nn._scaled_linear import ScaledLinear
-
-_logger = logging.getLogger("torch_fp4")
 
 
 def place_packed_layers(
@@ -60,8 +57,7 @@ def place_packed_layers(
             sources.append(_place_fp8(model, name, layer))
         else:
             sources.append(_place_linear(model, name, layer, request.quantize_x))
-    for reason, names in describe_by_reason(expanded):
-        _logger.warning("Expanded to float (%s): %s", reason, names)
+    report_expanded(expanded)
     return sources
 
 

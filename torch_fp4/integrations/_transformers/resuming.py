@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 from torch_fp4._formats import MXFP4, NVFP4
 from torch_fp4._models.fusion import FusedPart
 from torch_fp4._models.selection import is_linear
-from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._transformers.export import unwrapped
 from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.nn import Experts, Linear
@@ -57,8 +56,7 @@ def _expand_where_float(modules: dict[str, Module], state: dict[str, Any], prefi
             layer = Linear(columns, rows, bias=False, format=format.name)
             keys = [key for key in state if key.startswith(own) and key != f"{own}bias"]
             layer.load_state_dict({key.removeprefix(own): state.pop(key) for key in keys})
-            weight = layer.weight, layer.weight_scale, layer.weight_global_scale, format.name
-            values = Quantized(*weight).dequantize()
+            values = layer._quantized().dequantize()
             state[f"{own}weight"] = values.T if is_conv1d(module) else values
 
 
