@@ -9,6 +9,23 @@ from torch_fp4._native import planner
 from torch_fp4._testing.cases import Case
 
 
+def query_of(case: Case, card: planner.Card, invariant: bool = False) -> planner.Query:
+    return planner.query(
+        case.format,
+        case.m,
+        case.n,
+        case.k,
+        slices=math.prod(case.w_rows[:-1]),
+        x=case.x,
+        quantize_x=case.quantize_x,
+        w_layout=case.w_layout,
+        scale_layout=case.w_scale_layout,
+        grouped=case.group_sizes is not None,
+        batch_invariant=invariant,
+        card=card,
+    )
+
+
 def route_of(case: Case, capability: int) -> str | None:
     if not (case.quantize_x or case.x == "packed"):
         return None
@@ -21,21 +38,9 @@ def route_of(case: Case, capability: int) -> str | None:
 
 
 def describe_plan(case: Case, card: planner.Card, invariant: bool = False) -> str:
-    if not invariant and (route := route_of(case, card.route_capability)):
+    if not invariant and (route := route_of(case, card.hardware_capability)):
         return f"{route} route"
-    return planner.describe(
-        case.format,
-        case.m,
-        case.n,
-        case.k,
-        slices=math.prod(case.w_rows[:-1]),
-        x=case.x,
-        quantize_x=case.quantize_x,
-        scale_layout=case.w_scale_layout,
-        grouped=case.group_sizes is not None,
-        batch_invariant=invariant,
-        card=card,
-    )
+    return planner.chosen(query_of(case, card, invariant))
 
 
 def serves(plan: str, case: Case, card: planner.Card) -> bool:

@@ -1,15 +1,18 @@
 """Prints and forces the plans of the CUDA and HIP back ends. It needs no GPU, and is not stable."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_fp4 import _native
 from torch_fp4._native import route_mode
 from torch_fp4._native.switch import Switch
+
+_FIRST_AMD = 900
 
 
 class Card(NamedTuple):
@@ -20,18 +23,18 @@ class Card(NamedTuple):
     hardware: int | None = None  # the card's own capability, such as 103
 
     @property
-    def route_capability(self) -> int:
-        """A vendor's library brings its own code."""
+    def hardware_capability(self) -> int:
         return self.hardware or self.capability
 
     @property
     def is_amd(self) -> bool:
-        return self.capability >= 900
+        return self.capability >= _FIRST_AMD
 
 
 CARDS = {
     "a100": Card(80, 108),
-    "rtx4090": Card(80, 128),
+    "rtx3090": Card(80, 82, 86),
+    "rtx4090": Card(80, 128, 89),
     "h100": Card(90, 132),
     "b200": Card(100, 148),
     "rtx5090": Card(120, 170),
@@ -43,6 +46,24 @@ CARDS = {
 _FORMATS = ("nvfp4", "mxfp4")
 _X_KINDS = ("bfloat16", "float16", "float32", "fp8", "packed")
 _SCALE_LAYOUTS = ("row", "blocked", "aiter")
+
+
+class Query(ctypes.Structure):
+    """`PlanQuery` of csrc/core/plan_query.h."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("capability", "sm_count", "hardware"),
+            *("format", "m", "n", "k", "slices"),
+            *("x_dtype", "quantize_x", "shuffled_w", "scale_layout"),
+            *("grouped", "batch_invariant"),
+        )
+    )
+
+    def numbers(self) -> dict[str, int]:
+        """The arguments that make it again."""
+        return {name: number for name, *_ in self._fields_ if (number := getattr(self, name))}
 
 
 def current_card() -> Card:
@@ -58,7 +79,7 @@ def current_card() -> Card:
     return Card(capability if capability in built else 80, device.multi_processor_count, hardware)
 
 
-def describe(
+def query(
     format: str,
     m: int,
     n: int,
@@ -67,28 +88,51 @@ def describe(
     slices: int = 1,
     x: str = "bfloat16",
     quantize_x: bool = False,
+    w_layout: str = "row",
     scale_layout: str = "row",
     grouped: bool = False,
     batch_invariant: bool = False,
     card: Card,
-) -> str:
-    """The plan that a product of contiguous tensors gets. If grouped, m counts all rows."""
-    if min(slices, m, n) == 0:
-        return "nothing to launch"
-    kinds = (
-        _X_KINDS.index(x),
-        quantize_x,
-        _SCALE_LAYOUTS.index(scale_layout),
-        grouped,
-        batch_invariant,
+) -> Query:
+    """A product of contiguous tensors. If grouped, m is all rows."""
+    return Query(
+        *(card.capability, card.sm_count, card.hardware_capability),
+        *(_FORMATS.index(format), m, n, k, slices),
+        *(_X_KINDS.index(x), quantize_x, w_layout == "aiter", _SCALE_LAYOUTS.index(scale_layout)),
+        *(grouped, batch_invariant),
     )
-    sizes = slices, m, n, k
-    return _text(card, "describe_plan", *card[:2], _FORMATS.index(format), *sizes, *kinds)
+
+
+def chosen(product: Query) -> str:
+    """The plan that the product gets."""
+    if min(product.slices, product.m, product.n) == 0:
+        return "nothing to launch"
+    return _lines("describe_plan", product)[0]
+
+
+def describe(format: str, m: int, n: int, k: int, **options: Any) -> str:
+    return chosen(query(format, m, n, k, **options))
+
+
+def shortlist(product: Query) -> list[str]:
+    """The plans among which an NVIDIA card's planner chooses."""
+    return _lines("shortlisted_plans", product)
+
+
+def estimates_us(product: Query, costs: Sequence[float] | None = None) -> list[float]:
+    """For the `shortlist`. `costs` replace the constants of csrc/cuda/plan/costs.h, in order."""
+    if costs is not None and len(costs) != _native.library.torch_fp4_count_costs():
+        raise ValueError("costs: the library was built with another number of them; build it again")
+    given = None if costs is None else (ctypes.c_double * len(costs))(*costs)
+    estimate = partial(_native.library.torch_fp4_estimate_plans, ctypes.byref(product), given)
+    results = (ctypes.c_double * estimate(None))()
+    estimate(results)
+    return list(results)
 
 
 def kernels(card: Card) -> list[str]:
     """Each kernel and tile that the card can run, as words for `force`."""
-    return _text(card, "list_kernels", card.capability).splitlines()
+    return _lines("list_kernels", Query(card.capability))
 
 
 @contextmanager
@@ -124,8 +168,9 @@ def _select(plan: str) -> None:
 _switch = Switch("", _select)
 
 
-def _text(card: Card, name: str, *numbers: int) -> str:
-    function = _native.library[f"torch_fp4_hip_{name}" if card.is_amd else f"torch_fp4_{name}"]
+def _lines(name: str, question: Query) -> list[str]:
+    is_amd = question.capability >= _FIRST_AMD
+    function = _native.library[f"torch_fp4_hip_{name}" if is_amd else f"torch_fp4_{name}"]
     function.restype = ctypes.c_char_p
-    text: bytes = function(*map(ctypes.c_int64, numbers))
-    return text.decode()
+    text: bytes = function(ctypes.byref(question))
+    return text.decode().splitlines()

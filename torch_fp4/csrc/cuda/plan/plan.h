@@ -5,14 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "cuda/plan/card.h"
 #include "cuda/plan/tiles.h"
 
 namespace fp4::cuda {
 
-struct Card {
-  int capability;  // of the machine code that runs there: 90 for sm_90a, 80 for compute_80 PTX
-  int sm_count;
-};
+struct Costs;
 
 struct Plan {
   Kernel kernel;
@@ -20,7 +18,7 @@ struct Plan {
   int k_split;  // among a cluster's blocks in the wgmma kernels, and a block's warps in the others
   int64_t blocks;
   bool x_pass = false;   // x is converted by a pass of its own, not inside the product's launch
-  bool share_x = false;  // pairs of blocks copy each token once for both
+  bool share_x = false;  // pairs of blocks multicast each token to both
 };
 
 // Whether the kernel or its own first pass normalises x. Any other needs a pass for that alone.
@@ -39,12 +37,13 @@ bool has_whole_pieces(const Product& p);
 // Every plan that can serve the product on this card.
 std::vector<Plan> candidate_plans(const Product& p, const Card& card);
 
-// The forced plan, or else the one with the lowest estimate.
+// Those among which the planner chooses: it leaves out tiles that do not suit the number of tokens.
+std::vector<Plan> shortlisted_plans(const Product& p, const Card& card);
+
+double estimate_us(const Product& p, const Plan& plan, const Card& card, const Costs& costs);
+
+// The forced plan, or else the shortlisted one with the lowest estimate.
 Plan choose_plan(const Product& p, const Card& card);
-
-// cost.cpp
-
-float estimate_us(const Product& p, const Plan& plan, const Card& card);
 
 // plan_text.cpp
 
@@ -52,7 +51,7 @@ float estimate_us(const Product& p, const Plan& plan, const Card& card);
 std::string describe(const Plan& plan);
 
 // Each kernel and tile that a card can run, as the first words of a description.
-std::vector<std::string> list_kernels(int capability);
+std::vector<std::string> list_kernels(const Card& card);
 
 // Forces the plans whose description has all these words, in every thread; no words end that.
 // Returns false, and changes nothing, if they are not the words of a description.

@@ -1,78 +1,92 @@
 // Plans as words: to print one, and to force one.
 #include <atomic>
-#include <iterator>
+#include <charconv>
 #include <mutex>
-#include <set>
 #include <sstream>
 
-#include "cuda/plan/plan.h"
+#include "cuda/plan/descriptor.h"
 
 namespace fp4::cuda {
 namespace {
 
-constexpr const char* kKernelNames[] = {"gemv",  "skinny",       "tiny",     "mma",
-                                        "wgmma", "wgmma_direct", "wgmma_fp8"};
+// A word such as "rows=128".
+struct Setting {
+  std::string_view prefix;
+  int64_t (*of)(const Plan&);
+};
 
-std::string name_of(Kernel kernel, Tile tile) {
-  return std::string(kKernelNames[int(kernel)]) + " rows=" + std::to_string(tile.rows) +
-         " tokens=" + std::to_string(tile.tokens);
+constexpr Setting kSettings[] = {
+    {"rows=", [](const Plan& plan) -> int64_t { return plan.tile.rows; }},
+    {"tokens=", [](const Plan& plan) -> int64_t { return plan.tile.tokens; }},
+    {"k_split=", [](const Plan& plan) -> int64_t { return plan.k_split; }},
+    {"blocks=", [](const Plan& plan) -> int64_t { return plan.blocks; }},
+    {"x_pass=", [](const Plan& plan) -> int64_t { return plan.x_pass; }},
+    {"share_x=", [](const Plan& plan) -> int64_t { return plan.share_x; }}};
+
+std::string describe(const Plan& plan, std::span<const Setting> settings) {
+  std::string text = descriptor_of(plan.kernel).name;
+  for (const Setting& each : settings)
+    text.append(" ").append(each.prefix).append(std::to_string(each.of(plan)));
+  return text;
 }
 
-using Words = std::set<std::string>;
+using Condition = std::function<bool(const Plan&)>;
 
-Words split(const std::string& text) {
-  std::istringstream stream(text);
-  return {std::istream_iterator<std::string>(stream), {}};
-}
-
-bool is_setting(const std::string& word) {
-  const size_t digits = word.find('=') + 1;
-  return split("rows= tokens= k_split= blocks= x_pass= share_x=")
-             .contains(word.substr(0, digits)) &&
-         digits < word.size() && word.find_first_not_of("0123456789", digits) == word.npos;
+// Nothing, if no description has such a word.
+Condition parse(std::string_view word) {
+  for (const Descriptor* kernel : kDescriptors)
+    if (word == kernel->name)
+      return [=](const Plan& plan) { return &descriptor_of(plan.kernel) == kernel; };
+  for (const Setting& each : kSettings) {
+    if (!word.starts_with(each.prefix)) continue;
+    uint64_t value;
+    const char* end = word.data() + word.size();
+    const auto [stop, error] = std::from_chars(word.data() + each.prefix.size(), end, value);
+    if (error == std::errc() && stop == end)
+      return [=](const Plan& plan) { return uint64_t(each.of(plan)) == value; };
+  }
+  return nullptr;
 }
 
 std::atomic<bool> is_forced;  // spares other calls the lock
 std::mutex forced_mutex;
-Words forced_words;
+std::vector<Condition> forced_conditions;
 
 }  // namespace
 
-std::string describe(const Plan& plan) {
-  return name_of(plan.kernel, plan.tile) + " k_split=" + std::to_string(plan.k_split) +
-         " blocks=" + std::to_string(plan.blocks) + " x_pass=" + std::to_string(plan.x_pass) +
-         " share_x=" + std::to_string(plan.share_x);
-}
+std::string describe(const Plan& plan) { return describe(plan, kSettings); }
 
-std::vector<std::string> list_kernels(int capability) {
-  std::vector<std::string> names = {kKernelNames[int(Kernel::gemv)]};
-  for (Tile tile : kTinyTiles) names.push_back(name_of(Kernel::tiny, tile));
-  for (Tile tile : kMmaTiles) names.push_back(name_of(Kernel::mma, tile));
-  if (capability != 90) return names;
-  names.push_back(kKernelNames[int(Kernel::skinny)]);
-  for (Tile tile : kWgmmaTiles) names.push_back(name_of(Kernel::wgmma, tile));
-  for (Tile tile : kWgmmaDirectTiles) names.push_back(name_of(Kernel::wgmma_direct, tile));
-  for (Tile tile : kWgmmaFp8Tiles) names.push_back(name_of(Kernel::wgmma_fp8, tile));
+std::vector<std::string> list_kernels(const Card& card) {
+  std::vector<std::string> names;
+  for (size_t index = 0; index < std::size(kDescriptors); ++index) {
+    const Descriptor& kernel = *kDescriptors[index];
+    if (!kernel.runs_on(card)) continue;
+    if (kernel.tiles.empty()) names.push_back(kernel.name);
+    for (Tile tile : kernel.tiles)
+      names.push_back(describe({Kernel(index), tile, 0, 0}, std::span(kSettings).first(2)));
+  }
   return names;
 }
 
-bool force_plan(const std::string& text) {
-  const Words words = split(text);
-  for (const std::string& word : words)
-    if (!is_setting(word) && !std::ranges::count(kKernelNames, word)) return false;
+bool force_plan(const std::string& words) {
+  std::vector<Condition> conditions;
+  std::istringstream stream(words);
+  for (std::string word; stream >> word;)
+    if (!conditions.emplace_back(parse(word))) return false;
   const std::lock_guard lock(forced_mutex);
-  forced_words = words;
-  is_forced = !words.empty();
+  forced_conditions = conditions;
+  is_forced = !conditions.empty();
   return true;
 }
 
 std::optional<Plan> forced_plan(const Product& p, const Card& card) {
   if (!is_forced) return {};
   const std::lock_guard lock(forced_mutex);
+  const auto us = [&](const Plan& plan) { return float(estimate_us(p, plan, card, Costs())); };
   std::optional<Plan> best;
   for (const Plan& plan : candidate_plans(p, card)) {
-    if (std::ranges::includes(split(describe(plan)), forced_words) &&
-        (!best || estimate_us(p, plan, card) < estimate_us(p, *best, card)))
+    const auto holds = [&](const Condition& condition) { return condition(plan); };
+    if (std::ranges::all_of(forced_conditions, holds) && (!best || us(plan) < us(*best)))
       best = plan;
   }
   return best;

@@ -9,7 +9,7 @@
 
 namespace fp4::cuda {
 
-enum class Kernel : uint8_t { gemv, skinny, tiny, mma, wgmma, wgmma_direct, wgmma_fp8 };
+enum class Kernel : uint8_t { gemv, tiny, mma, skinny, wgmma, wgmma_direct, wgmma_fp8 };
 
 // The weight rows and tokens that a block works on at a time.
 struct Tile {

@@ -1,0 +1,81 @@
+// The constants of the cost model, fitted on an H100. Only the order of the estimates matters.
+//
+// benchmarks/fit_costs.py reads and rewrites this file, so each constant is a positive double on a
+// line of its own. Names that end in _us are times; the others are factors, or say their unit.
+#pragma once
+
+namespace fp4::cuda {
+
+struct Costs {
+  // Reading the weight.
+  double read_factor = 1.23799;     // over the time at the published bandwidth
+  double whole_rows_factor = 0.92;  // memory is faster when whole rows are read in order
+  double unfilled_tiles_per_group = 0.45;
+
+  // A first pass over x. Rates are for a million elements.
+  double x_pass_start_us = 1.2;
+  double x_pass_nvfp4_us = 0.67;
+  double x_pass_rate_us = 1.3;
+  double x_pass_crowded_rate_us = 90;  // on one multiprocessor
+  double x_pass_crowded_most_us = 5.5;
+  double fp8_pass_start_us = 3.5;
+  double fp8_pass_rate_us = 1.7;
+  double fp8_pass_read_factor = 0.36;  // it also goes through the weight's scales
+  double norm_pass_start_us = 1.5;
+  double norm_pass_rate_us = 1.3;
+
+  double gemv_start_us = 1.9;
+  double gemv_nvfp4_x_us = 2.2;
+  double gemv_step_us = 0.11;
+
+  // A wide tile has over eight tokens, and takes two mma instructions.
+  double skinny_start_us = 1.4;
+  double skinny_grouped_start_us = 2.6;
+  double skinny_load_x_us = 1.2;
+  double skinny_load_x_per_warp_us = 0.012;
+  double skinny_wide_load_x_per_warp_us = 0.11;
+  double skinny_step_us = 0.24;
+  double skinny_wide_step_us = 0.28;
+  double skinny_least_tile_us = 0.4;
+
+  double tiny_start_us = 1;
+  double tiny_warp_us = 0.044;
+  double tiny_load_x_us = 0.007;
+  double tiny_round_x_us = 0.01;
+  double tiny_read_factor = 0.39;
+
+  // A step is one warp's 128 of k.
+  double mma_start_us = 0.95;
+  double mma_grouped_start_us = 2.4;
+  double mma_unpack_us = 0.13;   // for 16 rows
+  double mma_load_x_us = 0.081;  // for 8 tokens, as are the next two
+  double mma_mxfp4_x_us = 0.17;
+  double mma_nvfp4_x_us = 0.57;
+  double mma_tensor_factor = 1.54339;  // over the time at the published rate
+  double mma_warp_us = 0.2;
+  double mma_lone_stall_factor = 0.98;
+  double mma_stall_factor = 0.75;
+  double mma_step_latency_us = 1;
+  double mma_ramp_read_factor = 0.5;
+  double mma_ramp_most_us = 1.5;
+
+  // Unpacking and tensor times are for one pipeline stage of 64 rows.
+  double wgmma_start_us = 0.4;
+  double wgmma_unpack_us = 0.14;
+  double wgmma_fp8_unpack_us = 0.13;
+  double wgmma_direct_unpack_us = 0.18;
+  double wgmma_direct_short_unpack_us = 0.195;  // two warpgroups cannot hide its loads
+  double wgmma_tensor_factor = 0.960333;        // over the time at the published rate
+  double wgmma_contention_factor = 0.46;  // tensor cores and unpacking share the register file
+  double wgmma_copy_kb_us = 0.009;
+  double wgmma_wave_us = 1.6;
+  double wgmma_store_us = 0.034;  // for a thousand results, as are the next two
+  double wgmma_block_sum_us = 0.018;
+  double wgmma_cluster_sum_us = 0.18;
+  double wgmma_cluster_start_us = 0.4;
+  double wgmma_shrunk_factor = 1.12;  // the widest grouped tile then has few warps to hide behind
+  double wgmma_long_multicast_factor = 0.98;  // it saves power, which limits only long products
+  double wgmma_short_multicast_factor = 1.01;
+};
+
+}  // namespace fp4::cuda
