@@ -19,6 +19,7 @@ from torch_fp4._bench.plans import serves
 from torch_fp4._native import planner
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
+from torch_fp4._testing.experts import ACTIVATIONS, ExpertsCase
 
 # Longer than a ring of stages, and ends inside a stage and inside a warp's share.
 K = 1184
@@ -100,7 +101,16 @@ def products(card: planner.Card) -> Iterator[Product]:
         yield family, Case("mxfp4", 45, 70, K, x="float16", group_sizes=(3, 0, 37))
 
 
-def multiply(plan: str, case: Case, device: str) -> Tensor:
+def layers_of_experts() -> Iterator[ExpertsCase]:
+    """The tokens reach each kernel, and each of its widths."""
+    activations = itertools.cycle(ACTIVATIONS)
+    for format, tokens in itertools.product(FORMATS, (1, 2, 9, 45, 150, 400, 600)):
+        for x in ("bfloat16", "float16") if tokens < 50 else ("bfloat16",):
+            options: dict[str, Any] = {"global_scale": "row", "bias": "row", "routing": "any"}
+            yield ExpertsCase(format, tokens, 12, 800, 224, 3, x, next(activations), **options)
+
+
+def multiply(plan: str, case: Case | ExpertsCase, device: str) -> Tensor:
     operands = case.build()
     arguments = operands.arguments().items()
     moved = {name: each.to(device) if torch.is_tensor(each) else each for name, each in arguments}
@@ -122,6 +132,8 @@ def convert(format: str, dtype: torch.dtype, layout: str, rule: str | None, devi
 def calls(card: planner.Card) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
     for plan, case in products(card):
         yield f"{plan or 'as planned'}: {case}", partial(multiply, plan, case)
+    for layer in layers_of_experts():
+        yield f"experts: {layer}", partial(multiply, "", layer)
     for format in FORMATS:
         choices = itertools.product(FLOAT_KINDS.values(), (None, "search"))
         layouts = itertools.cycle(reference.SCALE_LAYOUTS[format])

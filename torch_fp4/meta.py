@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_fp4 import _checks
+from torch_fp4._checks.experts import ExpertsArguments
 from torch_fp4._checks.product import ProductArguments
 from torch_fp4.ops import FUSED_PRODUCTS, library
 
@@ -28,6 +29,12 @@ def _product_out(*args: Any, out: Tensor, **options: Any) -> None:
     product = ProductArguments(*args, **options)
     product.check()
     product.check_out(out)
+
+
+def _experts(*args: Any, **options: Any) -> Tensor:
+    layer = ExpertsArguments(*args, **options)
+    layer.check()
+    return layer.x.new_empty(layer.x.shape, dtype=layer.result_dtype)
 
 
 def _slice_dims(tensor: Tensor) -> int:
@@ -85,5 +92,6 @@ for _op in ("gemm", "gemv"):
     torch.library.register_fake(f"fp4::{_op}.out", partial(_product_out, _op), lib=library)
 for _op in ("grouped_gemm", "swiglu", "grouped_swiglu", *FUSED_PRODUCTS):
     torch.library.register_fake(f"fp4::{_op}", partial(_weight_only_product, _op), lib=library)
+torch.library.register_fake("fp4::experts", _experts, lib=library)
 torch.library.register_fake("fp4::quantize", _quantize, lib=library)
 torch.library.register_fake("fp4::dequantize", _dequantize, lib=library)

@@ -17,6 +17,15 @@ _PRODUCT_ARGUMENTS = (
 _WEIGHT_ONLY_OPTIONS = "Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None"
 _GATE_OPTIONS = "bool interleaved=False, float alpha=1.0, float? limit=None, float up_shift=0.0"
 _NORM_OPTIONS = "float eps=1e-6, float norm_shift=0.0"
+_EXPERTS_TENSORS = (
+    "Tensor x, Tensor top_k_index, Tensor top_k_weights, "
+    "Tensor gate_up, Tensor gate_up_scale, Tensor down, Tensor down_scale, "
+    "Tensor? gate_up_global_scale=None, Tensor? down_global_scale=None, "
+    "Tensor? gate_up_bias=None, Tensor? down_bias=None"
+)
+_EXPERTS_OPTIONS = (
+    f'str? format=None, str activation="swiglu", {_GATE_OPTIONS}, ScalarType? out_dtype=None'
+)
 
 # Calls are matched to overloads in this order and a miss is slow, so the usual form comes first.
 _SCHEMAS = (
@@ -37,6 +46,8 @@ _SCHEMAS = (
     "ScalarType? out_dtype=None) -> Tensor",
     "gemm_add(Tensor x, Tensor w, Tensor w_scale, Tensor residual, "
     f"{_WEIGHT_ONLY_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    f"experts({_EXPERTS_TENSORS}, *, {_EXPERTS_OPTIONS}) -> Tensor",
+    f"_fused_experts({_EXPERTS_TENSORS}, {_EXPERTS_OPTIONS}) -> Tensor?",
     "quantize(Tensor x, str format, Tensor? global_scale=None, *, "
     'str? rule=None, str scale_layout="row") -> (Tensor codes, Tensor scale)',
     "dequantize(Tensor codes, Tensor scale, Tensor? global_scale=None, *, "

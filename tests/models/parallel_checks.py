@@ -343,7 +343,7 @@ def check_expert_style(mesh, folder):
         expected = torch.autograd.grad(exact, (x, weights, whole.gate_up.bias), grad.double())
         errors = map(relative_error, (y, *actual, of_bias.full_tensor()), (exact, *expected))
         assert max(errors) < 1e-3
-    with pytest.raises(TypeError, match="not yet split, got a split Experts"):
+    with pytest.raises(TypeError, match=r"not yet split, .* got a split Experts"):
         parallelize_module(split, mesh, ExpertParallel())
 
 

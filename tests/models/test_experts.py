@@ -6,10 +6,11 @@ import pickle
 import pytest
 import torch
 from tiny_experts import GPT_OSS_GATE, exact_result, random_experts, random_inputs, relative_error
+from torch.fx.experimental.proxy_tensor import make_fx
 from vocabulary import assert_all, assert_equal, each_format
 
+from torch_fp4._dispatch.experts.routing import route
 from torch_fp4.nn import Experts
-from torch_fp4.nn._routing import route
 
 each_gate = pytest.mark.parametrize("gate", [{}, GPT_OSS_GATE], ids=["silu", "gpt_oss"])
 # One token is not copied, a few are ranked by comparing, and many are sorted.
@@ -45,6 +46,37 @@ def test_result(format, gate, tokens, device):
         assert y.dtype == dtype
         assert relative_error(y, exact_result(experts, *inputs)) < tolerance
         assert_equal(experts(*inputs), y)
+
+
+def ops_called(experts, *inputs):
+    program = make_fx(experts, _allow_non_fake_inputs=True)(*inputs)
+    return [str(node.target) for node in program.graph.nodes if str(node.target)[:4] == "fp4."]
+
+
+@torch.no_grad()
+def test_is_one_op_unless_a_projection_is_hooked():
+    experts, inputs = random_experts("nvfp4", "cpu"), random_inputs(7, "cpu")
+    assert ops_called(experts, *inputs) == ["fp4.experts.default"]
+    whole = experts(*inputs)
+    experts.down.register_forward_hook(lambda module, arguments, result: 2 * result)
+    torch.testing.assert_close(experts(*inputs), 2 * whole)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu2"])
+@torch.no_grad()
+def test_transformers_activations_are_fused(name):
+    activations = pytest.importorskip("transformers.activations")
+    experts, inputs = random_experts("nvfp4", "cpu"), random_inputs(7, "cpu")
+    experts.act_fn = activations.ACT2FN[name]
+    if name == "relu2":
+        experts._is_gated = False
+        for tensor in experts.gate_up.state_dict(keep_vars=True).values():
+            with torch._C.DisableTorchFunctionSubclass():
+                tensor.data = tensor.data[:, :96]
+    assert ops_called(experts, *inputs) == ["fp4.experts.default"]
+    fused = experts(*inputs)
+    experts.down.register_forward_hook(lambda *arguments: None)
+    assert relative_error(fused, experts(*inputs)) < 1e-6
 
 
 @torch.no_grad()

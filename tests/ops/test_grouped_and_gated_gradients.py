@@ -15,7 +15,7 @@ from gradient_checks import (
 from torch.utils.checkpoint import checkpoint
 from vocabulary import GROUPED_AND_GATED, WEIGHT_ONLY_KINDS, assert_all, assert_equal, each_of
 
-from torch_fp4._dispatch.gradients import input_gradient, tiles
+from torch_fp4._dispatch.gradients import input_gradient, stacks, tiles
 from torch_fp4._dispatch.gradients.groups import cut_into_bands
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import GATES, Case
@@ -24,11 +24,15 @@ each_op = pytest.mark.parametrize("op", GROUPED_AND_GATED.values(), ids=GROUPED_
 each_grouped_op = pytest.mark.parametrize("gate", [None, "gpt-oss"])
 
 
-@pytest.fixture(params=["cpu", "cpu_in_bands", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(
+    params=["cpu", "cpu_in_bands", "cpu_as_hopper", pytest.param("cuda", marks=pytest.mark.cuda)]
+)
 def any_way(request, monkeypatch):
-    """A device. The GPU's way with groups is plain torch, so a CPU can run it too."""
-    if request.param == "cpu_in_bands":
+    """A device. The GPU's ways with groups are plain torch, so a CPU can run them too."""
+    if request.param.startswith("cpu_"):
         monkeypatch.setattr(input_gradient, "_can_read", lambda offsets: False)
+    if request.param == "cpu_as_hopper":
+        monkeypatch.setattr(stacks, "_has_kernel", lambda device: True)
     return request.param.partition("_")[0]
 
 
@@ -105,6 +109,17 @@ def test_every_dimension_is_cut(any_way, monkeypatch):
     monkeypatch.setattr(tiles, "_SCRATCH_BYTES", 0)
     case = Case("nvfp4", 4, 1040, 1056, group_sizes=(3, 1), w_global_scale="row", bias="row")
     check(case, any_way)
+
+
+def test_a_stack_is_cut_into_columns_and_takes_any_gradient(any_way, monkeypatch):
+    """The gradient of a sum has no strides, and that of a slice no alignment."""
+    monkeypatch.setattr(tiles, "_SCRATCH_BYTES", 2 * 64 * (3 * 24 + 21))
+    case = Case("nvfp4", 21, 24, 176, group_sizes=(5, 0, 13), bias="row")
+    values = torch.randn(21 * 24 + 1, dtype=torch.bfloat16, device=any_way)
+    for grad in (values[0].expand(21, 24), values[1:].view(21, 24), values[:-1].view(24, 21).T):
+        operands = differentiable(case, any_way)
+        operands.run().backward(grad)
+        assert_grouped_or_gated(operands, grad)
 
 
 @each_grouped_op
@@ -226,8 +241,9 @@ def host_never_waits():
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @each_op
-def test_backward_is_asynchronous_and_repeatable(op):
-    operands = differentiable(small(op, x="float32", w_global_scale="row"), "cuda")
+@pytest.mark.parametrize(("x", "global_scale"), [("float32", "row"), ("bfloat16", None)])
+def test_backward_is_asynchronous_and_repeatable(op, x, global_scale):
+    operands = differentiable(small(op, x=x, w_global_scale=global_scale), "cuda")
     y = operands.run()
     grad, leaves = torch.randn_like(y), (operands.x, operands.bias)
     first = torch.autograd.grad(y, leaves, grad, retain_graph=True)

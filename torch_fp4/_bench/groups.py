@@ -1,6 +1,7 @@
 """What the benchmark measures: named groups of rows."""
 
 import dataclasses
+import math
 import random
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from torch_fp4._testing.cases import Case
+from torch_fp4._testing.experts import ExpertsCase
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,14 +17,17 @@ class Row:
     """One line of the table. A conversion works on the case's N by K weight."""
 
     case: Case
-    job: Literal["product", "host", "quantize", "dequantize"] = "product"
+    job: Literal["product", "host", "plans", "quantize", "dequantize"] = "product"
     streams: int = 0
     batch_invariant: bool = False
     between: bool = False  # a small torch kernel runs before each call, as in a model
+    layer: ExpertsCase | None = None  # a whole layer of experts; `case` is its first projection
 
     @property
     def variant(self) -> str:
         """All but the format and the shape. Rows that share it share a geometric mean."""
+        if self.job == "plans":
+            return "drawn products"
         case = self.case
         words = [f"{case.x} x", f"{case.w_scale_layout} scales"]
         if self.job in ("quantize", "dequantize"):
@@ -31,7 +36,9 @@ class Row:
             words.append("quantize_x")
         if self.streams:
             words.append(f"streams={self.streams}")
-        if case.gate:
+        if self.layer:
+            words.append(f"{self.layer.routing} routing")
+        elif case.gate:
             words.append("gated")
         if case.norm or case.residual:
             words.append("norm" if case.norm else "residual")
@@ -43,6 +50,8 @@ class Row:
 
     @property
     def shape(self) -> str:
+        if self.layer:
+            return self.layer.shape
         is_conversion = self.job in ("quantize", "dequantize")
         return f"{self.case.n}x{self.case.k}" if is_conversion else self.case.shape
 
@@ -78,6 +87,19 @@ _OTHER_LAYERS = (
 # gpt-oss-20b: N and K of an expert's two projections, and experts in use with their mean tokens.
 _EXPERT_LAYERS = ((5760, 2880), (2880, 2880))
 _EXPERT_LOADS = ((4, 1), (32, 8), (32, 256))
+# The format, experts, hidden and intermediate sizes and top k of whole layers, and their options.
+_MIXTURES: tuple[tuple[str, tuple[int, int, int, int], dict[str, Any]], ...] = (
+    ("nvfp4", (128, 2048, 768, 8), {"global_scale": "row"}),  # Qwen3-30B-A3B
+    ("mxfp4", (128, 2880, 2880, 4), {"activation": "gpt-oss", "bias": "row"}),  # gpt-oss-120b
+    ("nvfp4", (256, 7168, 256, 8), {"global_scale": "row"}),  # DeepSeek-V3 over 8 ranks
+)
+_DRAWN_KINDS = {
+    "bfloat16": 12,
+    "float16": 2,
+    "packed": 1,
+    "quantize_x": 2,
+    "grouped": 3,
+}  # by weight
 _SWEEP_M = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 
 
@@ -143,6 +165,35 @@ def _skewed(experts: int, mean_tokens: int) -> tuple[int, ...]:
     return tuple(choices.count(expert) for expert in range(experts))
 
 
+def _experts(token_counts: Iterable[int], routing: str = "even") -> list[Row]:
+    layers = [
+        ExpertsCase(format, tokens, *sizes, routing=routing, **options)
+        for format, sizes, options in _MIXTURES
+        for tokens in token_counts
+    ]
+    return [Row(layer.projections[0], layer=layer) for layer in layers]
+
+
+def _drawn(seed: int) -> Row:
+    """A product of any common kind, on weights of 4 to about 500 million elements."""
+    draw = random.Random(seed)
+
+    def size(least: float, most: float, multiple: int = 1) -> int:
+        return multiple * round(least * math.pow(most / least, draw.random()) / multiple)
+
+    format, k = draw.choice(_FORMATS), size(512, 32768, 64)
+    kind = draw.choices(list(_DRAWN_KINDS), list(_DRAWN_KINDS.values()))[0]
+    if kind == "grouped":
+        groups = size(8, 64)
+        n, tokens = size(max(2**22 / k / groups, 256), 2e8 / k / groups + 256, 64), size(1, 256)
+        choices = draw.choices(range(groups), k=size(4, groups * tokens + 4))
+        sizes = tuple(choices.count(group) for group in range(groups))
+        return Row(Case(format, sum(sizes), n, k, group_sizes=sizes), "plans")
+    shape = size(1, 1024), size(max(2**22 / k, 512), min(2e8 / k, 65536), 64), k
+    options = {"quantize_x": True} if kind == "quantize_x" else {"x": kind}
+    return Row(_rows([format], [shape], **options)[0].case, "plans")
+
+
 def _convert() -> list[Row]:
     rows = []
     for layout, formats in ("row", _FORMATS), ("blocked", _FORMATS), ("aiter", ["mxfp4"]):
@@ -171,15 +222,20 @@ GROUPS: dict[str, list[Row]] = {
     "layers": [row for format, m, n, k in _OTHER_LAYERS for row in _rows([format], [(m, n, k)])],
     "moe": _moe((tokens,) * experts for experts, tokens in _EXPERT_LOADS),
     "moe_skewed": _moe(_skewed(*load) for load in _EXPERT_LOADS[1:]),
+    "experts": _experts([1, 16, 128, 4096]),
+    "experts_skewed": _experts([16, 128, 4096], "skewed"),
     "swiglu": _rows(["nvfp4"], [(m, 28672, 4096) for m in (1, 16, 256)], gate="halves"),
     "fused": [*_fused(1), *_fused(16)],
     "invariant": [
         Row(row.case, batch_invariant=True) for row in _rows(["nvfp4"], _llama(1, 16, 256, 4096))
     ],
     "sweep": _rows(["nvfp4"], [(m, 14336, 4096) for m in _SWEEP_M]),
+    "plans": [_drawn(seed) for seed in range(400)],
     "convert": _convert(),
     "host": [
-        Row(row.case, "host") for row in _rows(["nvfp4"], [(m, 4096, 4096) for m in (1, 16, 256)])
+        dataclasses.replace(row, job="host")
+        for row in _rows(["nvfp4"], [(m, 4096, 4096) for m in (1, 16, 256)])
+        + _experts([1, 16, 4096])[:3]
     ],
     "cpu": _rows(_FORMATS, [(1, 4096, 14336), (16, 4096, 4096), (256, 4096, 4096)]),
 }

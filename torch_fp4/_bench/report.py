@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterable
 
 OURS = "torch_fp4"
+BEST_PLAN = "best plan"
 
 
 @dataclasses.dataclass
@@ -19,6 +20,9 @@ class Result:
     kernel: str = ""
     times_us: dict[str, float] = dataclasses.field(default_factory=dict)
     errors: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Only in the group `plans`: the planner's question, and the time of each competing answer.
+    query: dict[str, int] = dataclasses.field(default_factory=dict)
+    plan_times_us: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def ratio(self, numerator: str, denominator: str) -> float | None:
         """One contender's time over another's, if both were measured."""

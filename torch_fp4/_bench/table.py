@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from torch_fp4._bench.report import OURS, Result, mean_ratio
+from torch_fp4._bench.report import BEST_PLAN, OURS, Result, mean_ratio
 
-_FLOORS = ("floor", "copy")
+_FLOORS = ("floor", "copy", BEST_PLAN)
 _MAX_ERROR_CHARACTERS = 400
 
 
@@ -19,7 +19,7 @@ def _ratio_text(ratio: float | None) -> str:
 
 
 def _line(label: str, cells: Iterable[str], kernel: str = "") -> str:
-    return f"  {label:<24}{''.join(f'{cell:>10}' for cell in cells)}  {kernel}".rstrip()
+    return f"  {label:<29}{''.join(f'{cell:>10}' for cell in cells)}  {kernel}".rstrip()
 
 
 class Table:

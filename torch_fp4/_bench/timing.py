@@ -24,6 +24,7 @@ _LOAD_US = 1e6
 _SAMPLING_US = 2e4
 _CPU_SAMPLING_SECONDS = 0.3
 _MIN_SAMPLES = 5
+_BRIEF_SAMPLES = 3
 # Few enough that the launch queue never fills and makes the host wait for the device.
 _CALLS_PER_BURST = 100
 _BURSTS = 25
@@ -78,6 +79,9 @@ class _Graph:
         trial.verify(result)
         self.first_us = self._median_us(replays=1)
 
+    def brief_us(self) -> float:
+        return self._median_us(_BRIEF_SAMPLES, untimed_replays=1)
+
     def steady_us(self) -> float:
         replay_us = self.first_us * self._call_count
         load = math.ceil(_LOAD_US / replay_us) if self.first_us > _POWER_LIMITED_US else 1
@@ -103,6 +107,11 @@ def gpu_us(trials: Sequence[Trial]) -> float:
     if graphs[0].first_us > _POWER_LIMITED_US:
         del graphs[1:]  # each would cost a second of load, to differ by a launch's latency
     return min(graph.steady_us() for graph in graphs)
+
+
+def brief_gpu_us(trial: Trial) -> float:
+    """The same from a few replays, with no wait for the power limit: for comparing many plans."""
+    return _Graph(trial).brief_us()
 
 
 def gpu_us_between_kernels(trials: Sequence[Trial]) -> float:

@@ -99,7 +99,7 @@ def dense(dtype: torch.dtype, row: Row, device: torch.device) -> list[Trial]:
     return [Trial([partial(torch.nn.functional.linear, x, w) for (w,) in weights])]
 
 
-def _weight_bytes(case: Case) -> int:
+def weight_bytes(case: Case) -> int:
     slices = sum(map(bool, case.group_sizes)) if case.group_sizes else case.slices or 1
     weights = slices * case.n * case.k
     return weights // 2 + weights // reference.BLOCK_SIZE[case.format]
@@ -111,6 +111,10 @@ def _random_bytes(count: int, device: torch.device) -> Tensor:
 
 def read_floor(row: Row, device: torch.device) -> list[Trial]:
     """A kernel that only reads as many bytes as the codes and scales hold."""
+    return read_bytes(weight_bytes(row.case), device)
+
+
+def read_bytes(count: int, device: torch.device) -> list[Trial]:
     kernel = _native.library.torch_fp4_read_floor
     kernel.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_int, ctypes.c_void_p]
     kernel.restype = ctypes.c_int
@@ -121,7 +125,7 @@ def read_floor(row: Row, device: torch.device) -> list[Trial]:
             raise RuntimeError(f"the read kernel did not launch: CUDA error {status}")
 
     card = torch.cuda.get_device_properties(device)
-    buffers = rotation(_random_bytes(_weight_bytes(row.case), device))
+    buffers = rotation(_random_bytes(count, device))
     return [
         Trial(
             [
@@ -137,7 +141,7 @@ def read_floor(row: Row, device: torch.device) -> list[Trial]:
 def copy_floor(row: Row, device: torch.device) -> list[Trial]:
     """A copy whose reads and writes add up to those of a conversion."""
     case = row.case
-    moved_bytes = _weight_bytes(case) + case.n * case.k * FLOAT_KINDS[case.x].itemsize
+    moved_bytes = weight_bytes(case) + case.n * case.k * FLOAT_KINDS[case.x].itemsize
     sources = [
         data.view(torch.int32) for (data,) in rotation(_random_bytes(moved_bytes // 2, device))
     ]

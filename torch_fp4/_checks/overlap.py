@@ -1,7 +1,8 @@
 """The overlap tests of csrc/binding/overlap.h, which explains them, for tensors without data."""
 
-import torch
 from torch import Tensor
+
+from torch_fp4._private_names.torch import is_alias_of
 
 
 def may_overlap_itself(tensor: Tensor) -> bool:
@@ -29,7 +30,7 @@ def _offset_bytes(tensor: Tensor) -> int:
 
 
 def may_overlap(out: Tensor, input: Tensor) -> bool:
-    shares_storage = torch._C._is_alias_of(out, input)  # type: ignore[attr-defined]
+    shares_storage = is_alias_of(out, input)
     if not shares_storage or out.numel() == 0 or input.numel() == 0:
         return False
     distance = _offset_bytes(input) - _offset_bytes(out)

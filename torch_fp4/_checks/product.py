@@ -87,7 +87,7 @@ class ProductArguments:
         _checks.check_global_scale("w_global_scale", self.w_global_scale, w.shape[:-1])
         _checks.check_global_scale("x_global_scale", self.x_global_scale, x.shape[:-1])
         if self.bias is not None:
-            _check_bias(self.bias, w.shape[:-1])
+            check_bias("bias", self.bias, w.shape[:-1])
         if self.streams < 0:
             raise ValueError(f"streams must be 0 or more, got {self.streams}")
         if self.offsets is not None:
@@ -97,7 +97,7 @@ class ProductArguments:
         if self.norm_weight is not None:
             self._check_norm(self.norm_weight)
         if self.residual is not None:
-            _check_floats("residual", self.residual, self.result_shape)
+            check_floats("residual", self.residual, self.result_shape)
         return format
 
     def _check_kind_of_x(self) -> None:
@@ -170,13 +170,10 @@ class ProductArguments:
                 "w must have an even number of rows, a gate and an up for each result, "
                 f"got shape {list(self.w.shape)}"
             )
-        _check_finite("alpha", self.alpha)
-        if self.limit is not None and not self.limit > 0:
-            raise ValueError(f"limit must be above 0 or None, got {self.limit:g}")
-        _check_finite("up_shift", self.up_shift)
+        check_gate_options(self.alpha, self.limit, self.up_shift)
 
     def _check_norm(self, weight: Tensor) -> None:
-        _check_floats("norm_weight", weight, [self.x.shape[-1]])
+        check_floats("norm_weight", weight, [self.x.shape[-1]])
         _check_finite("eps", self.eps)
         if self.eps < 0:
             raise ValueError(f"eps must be 0 or more, got {self.eps:g}")
@@ -184,7 +181,7 @@ class ProductArguments:
 
     def check_out(self, out: Tensor) -> None:
         _checks.check_same_device("x", self.x, {"out": out})
-        _check_floats("out", out, self.result_shape)
+        check_floats("out", out, self.result_shape)
         if may_overlap_itself(out):
             raise ValueError(
                 "out must not overlap itself, "
@@ -197,14 +194,21 @@ class ProductArguments:
                 )
 
 
-def _check_bias(bias: Tensor, w_rows: Sequence[int]) -> None:
+def check_bias(name: str, bias: Tensor, w_rows: Sequence[int]) -> None:
     if not bias.is_floating_point() or bias.dtype in CODE_DTYPES:
-        raise ValueError(f"bias must have a float dtype, got {dtype_name(bias.dtype)}")
+        raise ValueError(f"{name} must have a float dtype, got {dtype_name(bias.dtype)}")
     shapes = [list(w_rows[-dims:]) for dims in range(1, len(w_rows) + 1)]
     if not any(bias.dim() == len(shape) and list(bias.shape) == shape for shape in shapes):
         raise ValueError(
-            f"bias must have shape {' or '.join(map(str, shapes))}, got shape {list(bias.shape)}"
+            f"{name} must have shape {' or '.join(map(str, shapes))}, got shape {list(bias.shape)}"
         )
+
+
+def check_gate_options(alpha: float, limit: float | None, up_shift: float) -> None:
+    _check_finite("alpha", alpha)
+    if limit is not None and not limit > 0:
+        raise ValueError(f"limit must be above 0 or None, got {limit:g}")
+    _check_finite("up_shift", up_shift)
 
 
 def _check_offsets(offsets: Tensor, w: Tensor) -> None:
@@ -217,7 +221,7 @@ def _check_offsets(offsets: Tensor, w: Tensor) -> None:
         )
 
 
-def _check_floats(name: str, tensor: Tensor, shape: list[int]) -> None:
+def check_floats(name: str, tensor: Tensor, shape: list[int]) -> None:
     _checks.check_float(name, tensor.dtype)
     if tensor.dim() != len(shape) or list(tensor.shape) != shape:
         raise ValueError(f"{name} must have shape {shape}, got shape {list(tensor.shape)}")

@@ -1,3 +1,3 @@
 """What stands between an op and its native kernel. Importing this registers it."""
 
-from torch_fp4._dispatch import autocast, gradients, routes  # noqa: F401
+from torch_fp4._dispatch import autocast, experts, gradients, routes  # noqa: F401

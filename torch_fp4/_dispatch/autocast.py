@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torch_fp4._formats import FLOAT_DTYPES
+from torch_fp4._private_names.torch import ExcludeDispatchKeyGuard, OpOverload
 from torch_fp4.ops import FUSED_PRODUCTS, PRODUCTS, library
 
 
@@ -18,7 +18,7 @@ def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
     autocast = torch.DispatchKeySet(key)
 
     def kernel(x: Tensor, *args: Any, **options: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(autocast):
+        with ExcludeDispatchKeyGuard(autocast):
             if x.dtype in FLOAT_DTYPES:
                 x = x.to(torch.get_autocast_dtype(device_type))
             return op(x, *args, **options)
@@ -26,7 +26,7 @@ def _register(op: OpOverload, device_type: str, key: torch.DispatchKey) -> None:
     library.impl(op, kernel, key.name)
 
 
-for _name in PRODUCTS + FUSED_PRODUCTS:
+for _name in (*PRODUCTS, *FUSED_PRODUCTS, "experts"):
     _product = getattr(torch.ops.fp4, _name)
     for _overload in _product.overloads():
         _register(getattr(_product, _overload), "cpu", torch.DispatchKey.AutocastCPU)

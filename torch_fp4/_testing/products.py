@@ -49,11 +49,11 @@ class Layer:
         for index, offset in enumerate(offsets.tolist()):
             end = min(max(offset, begin), len(x))
             if end > begin:
-                result[begin:end], magnitude[begin:end] = self._slice(index).multiply(x[begin:end])
+                result[begin:end], magnitude[begin:end] = self.slice(index).multiply(x[begin:end])
             begin = end
         return result, magnitude
 
-    def _slice(self, index: int) -> "Layer":
+    def slice(self, index: int) -> "Layer":
         def pick(per_row: Tensor | None) -> Tensor | None:
             if per_row is None:
                 return None

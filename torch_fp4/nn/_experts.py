@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_fp4 import _checks
+from torch_fp4._dispatch.experts.routing import route
+from torch_fp4._formats import FLOAT_DTYPES
 from torch_fp4._quantized import Quantized, quantize
 from torch_fp4.nn._call import call_op
-from torch_fp4.nn._float_experts import Activation, FloatExperts, Form
+from torch_fp4.nn._float_experts import Activation, FloatExperts, Form, name_in_op
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite
-from torch_fp4.nn._routing import route
 from torch_fp4.nn._saved_form import restore_experts
 
 _logger = logging.getLogger("torch_fp4")
@@ -149,7 +150,7 @@ class Experts(Module):
         inputs = hidden_states, top_k_index, top_k_weights
         self._check(*inputs)
         if self._share is None:
-            return self._weighted_sum(*inputs).to(hidden_states.dtype)
+            return self._weighted_sum(*inputs, hidden_states.dtype)
         return self._share.add_ranks(self._weighted_sum, *inputs).to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
@@ -178,7 +179,8 @@ class Experts(Module):
 
     def _activation(self) -> Activation | None:
         """That of a float module which is not SwiGLU."""
-        return getattr(self, "act_fn", None)
+        # A module, or else a function. A failed `getattr` would take microseconds.
+        return self._modules.get("act_fn", self.__dict__.get("act_fn"))
 
     def _form(self) -> Form:
         return Form(self._gate(), self._activation(), self._is_gated)
@@ -215,10 +217,39 @@ class Experts(Module):
                 f"got {list(weights.shape)}"
             )
 
-    def _weighted_sum(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        """Over the experts that this process holds, which `index` counts from 0. In float32."""
-        routing = route(index, len(self._held()))
-        return routing.combine(self._mlps(routing.dispatch(x), routing.offsets), weights)
+    def _weighted_sum(
+        self, x: Tensor, index: Tensor, weights: Tensor, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """Over the experts that this process holds, which `index` counts from 0."""
+        gate_up, down = self.gate_up, self.down
+        options = self._options_of_op()
+        if options is None or not (_can_bypass(gate_up, x) and _can_bypass(down, x)):
+            routing = route(index, len(self._held()))
+            rows = self._mlps(routing.dispatch(x), routing.offsets)
+            return routing.combine(rows, weights).to(dtype)
+        index = index if index.dtype in (torch.int32, torch.int64) else index.long()
+        weights = weights if weights.dtype in FLOAT_DTYPES else weights.float()
+        first, second = gate_up.operands(), down.operands()
+        tensors = (
+            x,
+            index,
+            weights,
+            *first[:2],
+            *second[:2],
+            first[2],
+            second[2],
+            first[3],
+            second[3],
+        )
+        options |= {"format": self.format, "out_dtype": dtype}
+        return call_op(torch.ops.fp4.experts.default, tensors, options)
+
+    def _options_of_op(self) -> dict[str, Any] | None:
+        """The keywords of `fp4::experts` for the activation, if that op has it."""
+        if (activation := self._activation()) is None:
+            return self._gate()
+        name = name_in_op(activation, self._is_gated)
+        return None if name is None else {"activation": name}
 
     def _mlps(self, rows: Tensor, offsets: Tensor) -> Tensor:
         if (activation := self._activation()) is None:
@@ -239,6 +270,22 @@ class EveryTokenExperts(Experts):
         rows = hidden_states.reshape(-1, self.hidden_size)
         ends = torch.arange(1, self.num_experts + 1, dtype=torch.int32, device=rows.device)
         return self._mlps(rows, ends * (rows.shape[0] // self.num_experts))
+
+
+def _can_bypass(projection: Module, x: Tensor) -> bool:
+    """Adapters, hooks and offloading act only when a projection itself is called."""
+    return (
+        type(projection) is Projection
+        and not (projection._forward_pre_hooks or projection._forward_hooks)
+        and not (projection._backward_pre_hooks or projection._backward_hooks)
+        and ("forward" not in projection.__dict__ or _is_only_dispatched(projection, x))
+    )
+
+
+def _is_only_dispatched(projection: Projection, x: Tensor) -> bool:
+    """Whether its new `forward` is accelerate's, and has nothing to move."""
+    is_resident = getattr(getattr(projection, "_hf_hook", None), "offload", None) is False
+    return is_resident and projection.weight.device == x.device
 
 
 def say_that_experts_are_weight_only(model: Module) -> None:

@@ -48,8 +48,9 @@ class ExpertParallel(ParallelStyle):
         check_mesh(device_mesh)
         if type(module) is not Experts or is_split(module):
             raise TypeError(
-                f"ExpertParallel needs packed experts that are not yet split, "
-                f"got {described(module)}"
+                "ExpertParallel needs FP4 experts that are not yet split, have no FP8 weights, AWQ "
+                "scale, rotation or adapter, and do not take every token as Llama 4's do; "
+                f"got {described(module)}. Leave them out of the plan."
             )
         count = module.num_experts
         held = share(count, device_mesh.size(), device_mesh.get_local_rank())

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from torch_fp4._formats import FORMATS
+from torch_fp4._private_names.torch import make_contiguous_strides_for
 from torch_fp4.nn import Linear
 
 

@@ -10,14 +10,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map
 
 from torch_fp4 import _checks
 from torch_fp4._checks.product import ProductArguments
 from torch_fp4._dispatch.gradients import groups
 from torch_fp4._formats import ROW
+from torch_fp4._private_names.torch import OpOverload, tree_map
 from torch_fp4.ops import PRODUCTS, library
 from torch_fp4.parallel._split import Arguments, Axes, Split, rounded
 

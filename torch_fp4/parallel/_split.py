@@ -11,11 +11,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torch_fp4._formats import Format
+from torch_fp4._private_names.torch import make_contiguous_strides_for
 
 Axes = tuple[str | None, ...]
 Arguments = dict[str, Any]

@@ -74,7 +74,8 @@ class _Style(ParallelStyle):
         if type(module) is not Linear or is_split(module):
             raise TypeError(
                 f"{type(self).__name__} needs a linear layer that is not yet split, fused or "
-                f"wrapped by an adapter, got {described(module)}"
+                "wrapped by an adapter, and has no FP8 weights, AWQ scale or rotation; "
+                f"got {described(module)}. Leave it out of the plan."
             )
         place = partial(self._place, module, device_mesh)
         replace_state(module, place, device_mesh, self.src_data_rank)

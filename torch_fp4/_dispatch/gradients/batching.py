@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from torch_fp4._private_names.torch import OpOverload
 from torch_fp4.ops import library
 
 # The tensors whose shapes do not depend on the rows of x.

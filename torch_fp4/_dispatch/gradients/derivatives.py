@@ -5,12 +5,17 @@ from typing import Any
 
 import torch
 from torch import DispatchKeySet, Tensor
-from torch._ops import OpOverload
 
 from torch_fp4._dispatch.gradients import input_gradient, missing  # noqa: F401
 from torch_fp4._dispatch.gradients.gate import gate_gradient
 from torch_fp4._dispatch.gradients.norm import norm_gradients
 from torch_fp4._formats import FLOAT_DTYPES
+from torch_fp4._private_names.torch import (
+    AutoDispatchBelowAutograd,
+    DisableAutocast,
+    OpOverload,
+    after_autograd_keyset,
+)
 
 _WEIGHT_TENSORS = ("w", "w_scale", "w_global_scale")
 _WEIGHT_OPTIONS = ("format", "w_layout", "w_scale_layout")
@@ -26,8 +31,8 @@ _WITHOUT_GATE = {
 def below_autograd(
     op: OpOverload, keys: DispatchKeySet, options: dict[str, Any], *inputs: Tensor | None
 ) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & torch._C._after_autograd_keyset, *inputs, **options)
+    with AutoDispatchBelowAutograd():
+        return op.redispatch(keys & after_autograd_keyset, *inputs, **options)
 
 
 class NoDerivative(torch.autograd.Function):
@@ -101,7 +106,7 @@ class GatedDerivative(NonlinearDerivative):
         product = getattr(torch.ops.fp4, _WITHOUT_GATE[ctx.op_name])
         # What separate ops would pass on. On a GPU a wider type would triple the product after it.
         dtype = torch.promote_types(grad.dtype, saved["x"].dtype)
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             sums = product.default(
                 **saved, **_chosen(ctx, _WEIGHT_OPTIONS + _NORM_OPTIONS), out_dtype=torch.float32
             )

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import DispatchKeySet, Tensor
-from torch._ops import OpOverload
 
 from torch_fp4._dispatch.gradients import batching
 from torch_fp4._dispatch.gradients.derivatives import (
@@ -20,14 +19,21 @@ from torch_fp4._dispatch.gradients.derivatives import (
 )
 from torch_fp4._dispatch.gradients.missing import refuse_tangents
 from torch_fp4._dispatch.gradients.transforms import apply_at_this_level
+from torch_fp4._private_names.torch import (
+    AutoDispatchBelowADInplaceOrView,
+    OpOverload,
+    after_ADInplaceOrView_keyset,
+    any_requires_grad,
+    are_functorch_transforms_active,
+)
 from torch_fp4.ops import library
 
 
 def _register_functional(op: OpOverload, derivative: type[NoDerivative]) -> None:
     def kernel(keys: DispatchKeySet, *inputs: Tensor | None, **options: Any) -> Any:
         refuse_tangents(op, inputs)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-            if torch._C._are_functorch_transforms_active():
+        if torch.is_grad_enabled() and any_requires_grad(*inputs):
+            if are_functorch_transforms_active():
                 return apply_at_this_level(derivative, op, keys, options, *inputs)
             return derivative.apply(op, keys, options, *inputs)
         return below_autograd(op, keys, options, *inputs)
@@ -42,7 +48,7 @@ def _register_out(op: OpOverload) -> None:
     def kernel(keys: DispatchKeySet, *inputs: Tensor | None, out: Tensor, **options: Any) -> None:
         if out.requires_grad:
             raise ValueError("out must not require a gradient, got a tensor that does")
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+        if torch.is_grad_enabled() and any_requires_grad(*inputs):
             name = next(
                 argument.name
                 for argument, input in zip(op._schema.arguments, inputs, strict=False)
@@ -53,8 +59,8 @@ def _register_out(op: OpOverload) -> None:
                 "detach it, or call under torch.no_grad()"
             )
         refuse_tangents(op, inputs)
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            below = keys & torch._C._after_ADInplaceOrView_keyset
+        with AutoDispatchBelowADInplaceOrView():
+            below = keys & after_ADInplaceOrView_keyset
             op.redispatch(below, *inputs, out=out, **options)
         # Otherwise a backward pass that saved `out` would use the new values without a word.
         torch.autograd.graph.increment_version(out)

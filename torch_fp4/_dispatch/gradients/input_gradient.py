@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from torch_fp4._dispatch.gradients import groups
+from torch_fp4._dispatch.gradients import groups, stacks
 from torch_fp4._dispatch.gradients.slabs import read_weight
 from torch_fp4._dispatch.gradients.tiles import GatheredRows, Rows, multiply
 from torch_fp4.ops import TAGS, library
@@ -69,9 +69,9 @@ def _grouped_input_gradient(
         for group, (begin, end) in enumerate(pairwise(groups.bounds(offsets, rows).tolist())):
             if begin < end:
                 multiply(Rows(grad[None, begin:end], result[None, begin:end]), weight.only(group))
+    elif width := stacks.slab_width(grad, weight, dtype):
+        stacks.multiply(grad, weight, offsets, width, result[:rows])
     else:
-        # torch's grouped product would spare the padding, but it rounds its sums to bfloat16, and
-        # on most GPUs it reads the offsets on the host.
         bands = groups.cut_into_bands(offsets, rows)
         data = GatheredRows(grad, result, bands.rows.clamp(max=rows - 1), bands.rows)
         multiply(data, replace(weight, order=bands.groups))

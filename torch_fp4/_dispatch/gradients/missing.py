@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
+from torch_fp4._private_names.torch import OpOverload
 from torch_fp4.ops import library
 
 # torch.compile traces the backward pass while it compiles the forward one. An op that raises only

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_fp4._dispatch.gradients.slabs import Weight
+from torch_fp4._private_names.torch import DisableAutocast
 
 # The promise is 64 MB, and allocators round sizes up.
 _SCRATCH_BYTES = 60_000_000
@@ -150,7 +151,7 @@ def multiply(data: Rows, weight: Weight) -> None:
         return total
 
     # backward() may be called inside autocast, which would round the sums.
-    with torch._C._DisableAutocast():
+    with DisableAutocast():
         for where in product(spans["slices"], spans["m"], spans["k"]):
             factor = None if slice_scale is None else weight.pick(slice_scale, where[0])
             data.write(where, sum_over_n(*where), factor)

@@ -9,20 +9,23 @@ import functools
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+
+from torch_fp4._private_names.torch import (
+    SingleLevelFunction,
+    enable_single_level_autograd_function,
+    set_fwd_grad_enabled,
+)
 
 
 @functools.cache
 def _for_one_level(derivative: Any) -> Any:
     def forward(ctx: Any, *arguments: Any) -> Any:
         # `apply` has turned both modes off, which would hide the call from the outer levels.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        with torch.enable_grad(), set_fwd_grad_enabled(True):
             return derivative.forward(ctx, *arguments)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(derivative.backward)}
-    return type(derivative.__name__, (_SingleLevelFunction,), methods)
+    return type(derivative.__name__, (SingleLevelFunction,), methods)
 
 
 def apply_at_this_level(derivative: type[torch.autograd.Function], *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <stdexcept>
 
 #include "cpu/backend.h"
@@ -39,7 +40,16 @@ cpu::Context cpu_context(Scratch& scratch) {
   return {threads_are_lost ? 1 : int(threads), parallel_for, scratch};
 }
 
+std::atomic<bool> batch_invariant{false};
+
 }  // namespace
+
+// Returns the setting that it replaces.
+extern "C" __attribute__((visibility("default"))) int torch_fp4_set_batch_invariant(int enabled) {
+  return batch_invariant.exchange(enabled != 0);
+}
+
+bool is_batch_invariant() { return batch_invariant.load(std::memory_order_relaxed); }
 
 Call::Call(Device device) : device_(device) {
   if (device.is_cpu()) return;
@@ -88,6 +98,13 @@ void Call::run([[maybe_unused]] const Attention& problem) {
   if (!device_.is_cpu()) return cuda::attend(problem, {device_.index, stream_, *this});
 #endif
   throw std::invalid_argument("the attention kernel runs only on NVIDIA GPUs");
+}
+
+bool Call::try_to_run([[maybe_unused]] const ExpertLayer& layer) {
+#ifdef FP4_WITH_CUDA
+  if (!device_.is_cpu()) return cuda::apply_experts(layer, {device_.index, stream_, *this});
+#endif
+  return false;
 }
 
 }  // namespace fp4::binding

@@ -6,9 +6,13 @@
 
 #include "binding/tensor.h"
 #include "core/attention.h"
+#include "core/experts.h"
 #include "core/problem.h"
 
 namespace fp4::binding {
+
+// The process-wide switch, as it stands now.
+bool is_batch_invariant();
 
 class Call final : private Scratch {
  public:
@@ -24,6 +28,8 @@ class Call final : private Scratch {
   void run(const Quantization& problem);
   void run(const Dequantization& problem);
   void run(const Attention& problem);
+  // False, with nothing done, if the back end has no kernels for the layer.
+  bool try_to_run(const ExpertLayer& layer);
 
  private:
   void* allocate(size_t bytes) override;

@@ -1,15 +1,11 @@
 // The product ops, each of which becomes one `Product`.
 
-#include <atomic>
-
 #include "binding/product_checks.h"
 #include "binding/routing.h"
 #include "binding/views.h"
 
 namespace fp4::binding {
 namespace {
-
-std::atomic<bool> batch_invariant{false};
 
 void multiply(const Arguments& args, const Checked& checked, int64_t streams, const Tensor& out) {
   if (out.numel() == 0) return;
@@ -24,7 +20,7 @@ void multiply(const Arguments& args, const Checked& checked, int64_t streams, co
   product.k = 2 * args.w.columns();
   product.quantize_x = args.quantize_x;
   product.gate = checked.gate;
-  product.batch_invariant = batch_invariant.load(std::memory_order_relaxed);
+  product.batch_invariant = is_batch_invariant();
 
   const int64_t blocks = product.k / block_size(product.format);
   product.x = view_operand(args.x, x_rows, call);
@@ -92,10 +88,4 @@ const Registration<product<Op::norm_swiglu>> kNormSwiglu("norm_swiglu");
 const Registration<product<Op::gemm_add>> kGemmAdd("gemm_add");
 
 }  // namespace
-
-// Returns the setting that it replaces.
-extern "C" __attribute__((visibility("default"))) int torch_fp4_set_batch_invariant(int enabled) {
-  return batch_invariant.exchange(enabled != 0);
-}
-
 }  // namespace fp4::binding

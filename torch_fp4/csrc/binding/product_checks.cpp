@@ -54,14 +54,6 @@ void check_shapes(Op op, const Argument& x, const Argument& w) {
            x.sizes());
 }
 
-void check_bias(const Argument& bias, Dims w_rows) {
-  if (!bias) return;
-  if (!is_any_float(bias.dtype())) refuse("bias must have a float dtype, got ", bias.dtype());
-  if (Shape(w_rows.last(1)) == bias.sizes() || Shape(w_rows) == bias.sizes()) return;
-  refuse("bias must have shape ", w_rows.last(1),
-         w_rows.size() == 2 ? concatenate(" or ", w_rows) : "", ", got shape ", bias.sizes());
-}
-
 void check_offsets(const Argument& offsets, const Argument& w) {
   if (offsets.dtype() != ScalarType::int32) refuse("offsets must be int32, got ", offsets.dtype());
   if (Shape(w.sizes().first(1)) != offsets.sizes())
@@ -76,6 +68,24 @@ float finite_float(const char* name, double value) {
   if (!(std::fabs(value) <= FLT_MAX))
     refuse(name, " must be finite in float32, got ", printable(value));
   return float(value);
+}
+
+Norm check_norm(const Arguments& args) {
+  check_floats(args.norm_weight, Shape(args.x.sizes().last(1)));
+  const float eps = finite_float("eps", args.eps);
+  if (args.eps < 0) refuse("eps must be 0 or more, got ", args.eps);
+  return {.eps = eps, .shift = finite_float("norm_shift", args.norm_shift)};
+}
+
+}  // namespace
+
+void check_bias(const Argument& bias, Dims w_rows) {
+  if (!bias) return;
+  if (!is_any_float(bias.dtype()))
+    refuse(bias.name, " must have a float dtype, got ", bias.dtype());
+  if (Shape(w_rows.last(1)) == bias.sizes() || Shape(w_rows) == bias.sizes()) return;
+  refuse(bias.name, " must have shape ", w_rows.last(1),
+         w_rows.size() == 2 ? concatenate(" or ", w_rows) : "", ", got shape ", bias.sizes());
 }
 
 Gate check_gate(const GateArguments& gate, const Argument& w) {
@@ -94,15 +104,6 @@ void check_floats(const Argument& tensor, const Shape& shape) {
   if (shape != tensor.sizes())
     refuse(tensor.name, " must have shape ", shape, ", got shape ", tensor.sizes());
 }
-
-Norm check_norm(const Arguments& args) {
-  check_floats(args.norm_weight, Shape(args.x.sizes().last(1)));
-  const float eps = finite_float("eps", args.eps);
-  if (args.eps < 0) refuse("eps must be 0 or more, got ", args.eps);
-  return {.eps = eps, .shift = finite_float("norm_shift", args.norm_shift)};
-}
-
-}  // namespace
 
 Arguments::Arguments(Op op, Stack& stack)
     : op(op),

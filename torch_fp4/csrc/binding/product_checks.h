@@ -56,6 +56,10 @@ struct Checked {
   Shape result_shape;
 };
 
+void check_bias(const Argument& bias, Dims w_rows);
+Gate check_gate(const GateArguments& gate, const Argument& w);
+void check_floats(const Argument& tensor, const Shape& shape);
+
 Checked check_product(const Arguments& args, int64_t streams);
 ScalarType check_result_dtype(const Arguments& args, std::optional<ScalarType> out_dtype);
 void check_out(const Argument& out, const Arguments& args, const Shape& result_shape);

@@ -63,6 +63,9 @@ class Stack {
   }
 
   void set_result(size_t index, Tensor result) { slots_[index] = StableIValue(result.release()); }
+  void set_optional_result(size_t index, Tensor result) {
+    slots_[index] = result ? StableIValue(new StableIValue(StableIValue(result.release()))) : 0;
+  }
 
  private:
   // An optional is null, or points to a slot of its own on the heap.

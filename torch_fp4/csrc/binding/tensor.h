@@ -26,7 +26,7 @@ enum class ScalarType : uint8_t {
   float8_e5m2fnuz,
   float64,
   int32,
-  // No op takes the rest; they are here to be named in refusals.
+  // The products take none of the rest; they are here to be named in refusals.
   int8,
   int16,
   int64,

@@ -127,8 +127,11 @@ Norm view_norm(Norm options, const Tensor& weight, Call& call) {
 
 Residual view_residual(const Tensor& residual, Call& call) {
   if (!residual) return {};
-  const Tensor& dense = residual.is_contiguous() ? residual : contiguous_copy(residual, call);
-  return {dense.data(), element_type(dense.dtype())};
+  return {view_contiguous(residual, call), element_type(residual.dtype())};
+}
+
+const uint8_t* view_contiguous(const Tensor& tensor, Call& call) {
+  return (tensor.is_contiguous() ? tensor : contiguous_copy(tensor, call)).data();
 }
 
 const int32_t* view_offsets(const Tensor& offsets, Call& call) {

@@ -20,6 +20,7 @@ FloatView<const void> view_bias(const Tensor& bias, Call& call);
 Norm view_norm(Norm options, const Tensor& weight, Call& call);
 Residual view_residual(const Tensor& residual, Call& call);  // for a contiguous result
 const int32_t* view_offsets(const Tensor& offsets, Call& call);
+const uint8_t* view_contiguous(const Tensor& tensor, Call& call);
 
 // Nothing, if the rows of `out` are not evenly spaced.
 std::optional<FloatView<void>> view_output(const Tensor& out, Rows rows);

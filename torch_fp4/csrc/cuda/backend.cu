@@ -6,6 +6,7 @@
 #include <map>
 
 #include "core/side_streams.h"
+#include "cuda/experts/kernels.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/sm80/attention.cuh"
 
@@ -19,10 +20,14 @@ Card read_card(int device) {
   cudaFuncAttributes probe;
   check(cudaFuncGetAttributes(&probe, probe_kernel),
         "find code for this GPU (rebuild with TORCH_CUDA_ARCH_LIST unset, or naming it)");
-  Card card = {probe.ptxVersion, 0};
-  check(cudaDeviceGetAttribute(&card.sm_count, cudaDevAttrMultiProcessorCount, device),
-        "count the multiprocessors");
-  return card;
+  const auto read = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, attribute, device), "describe the GPU");
+    return value;
+  };
+  const int hardware =
+      10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor);
+  return {probe.ptxVersion, read(cudaDevAttrMultiProcessorCount), architecture_of(hardware)};
 }
 
 // Streams of our own: one from torch's pool could be another thread's, and in its graph capture.
@@ -140,6 +145,13 @@ void dequantize(const Dequantization& problem, const Context& context) {
 
 void attend(const Attention& problem, const Context& context) {
   launch_attention(problem, context.scratch, queue_of(context));
+}
+
+bool apply_experts(const ExpertLayer& layer, const Context& context) {
+  const Queue queue = queue_of(context);
+  const std::optional<ExpertsPlan> plan = plan_experts(layer, queue.card);
+  if (plan) run_experts(layer, *plan, context.scratch, queue);
+  return plan.has_value();
 }
 
 }  // namespace fp4::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention.h"
+#include "core/experts.h"
 #include "core/problem.h"
 
 namespace fp4::cuda {
@@ -17,5 +18,8 @@ void multiply(const Product& product, int64_t streams, const Context& context);
 void quantize(const Quantization& problem, const Context& context);
 void dequantize(const Dequantization& problem, const Context& context);
 void attend(const Attention& problem, const Context& context);
+
+// Returns false, having done nothing, if it has no kernels for the layer.
+bool apply_experts(const ExpertLayer& layer, const Context& context);
 
 }  // namespace fp4::cuda

@@ -34,7 +34,7 @@ extern "C" __attribute__((visibility("default"))) int torch_fp4_read_floor(const
                                                                            int blocks, int overlap,
                                                                            void* stream) {
   using namespace fp4::cuda;
-  const Card card = {overlap ? 90 : 80, 0};  // only Hopper and later overlap launches
+  const Card card = {overlap ? 90 : 80, 0, {}};  // only Hopper and later overlap launches
   try {
     launch<read_kernel>({0, card, static_cast<cudaStream_t>(stream)}, {dim3(blocks), kThreads},
                         static_cast<const uint4*>(data), bytes / 16);

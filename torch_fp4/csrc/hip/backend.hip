@@ -1,4 +1,4 @@
-// From the binding's calls to plans and launches.
+// The HIP back end's entry points. They plan each call from the binding, and launch its kernels.
 #include <map>
 #include <string_view>
 

@@ -1,4 +1,5 @@
-// quantize, a piece to a thread, and dequantize, a word to a thread.
+// The quantize and dequantize kernels. A thread quantises a piece (32 consecutive elements), or
+// dequantises one word of eight codes.
 #include "hip/common/encode.h"
 #include "hip/kernels.h"
 

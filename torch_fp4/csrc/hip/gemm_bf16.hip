@@ -1,4 +1,5 @@
-// Every product that the scaled MFMA cannot take: NVFP4, wider x, and all on gfx942.
+// Instantiates gemm/kernel.h for the bfloat16 MFMA. These kernels serve every GEMM that the scaled
+// MFMA cannot: NVFP4, x that is wider than FP4, and everything on gfx942.
 #include "hip/gemm/kernel.h"
 #include "hip/kernels.h"
 

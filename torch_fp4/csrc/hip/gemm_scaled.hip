@@ -1,4 +1,5 @@
-// MXFP4 times MXFP4 on gfx950's block-scaled MFMA. For gfx942 these kernels are empty.
+// Instantiates gemm/kernel.h for MXFP4 times MXFP4 on gfx950's block-scaled MFMA. On gfx942 these
+// kernels are empty.
 #include "hip/gemm/kernel.h"
 #include "hip/kernels.h"
 

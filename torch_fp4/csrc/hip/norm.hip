@@ -1,4 +1,5 @@
-// The RMS norm before a product, a row to a wave.
+// The RMS norm of x, as a separate pass before a GEMM. Each wave takes one row, and reads it twice:
+// first for the sum of squares, and then to write the normalised row to scratch memory.
 #include "hip/kernels.h"
 
 namespace fp4::hip {

@@ -1,4 +1,5 @@
-// Which member of the GEMM family serves a product. Host code that needs no GPU.
+// Chooses the instance of gemm/kernel.h, and the split-K factor, for a GEMM. This is host code that
+// needs no GPU.
 #pragma once
 
 #include <string>
@@ -13,7 +14,8 @@ constexpr int kBlockWaves = 4;  // one for each SIMD of a compute unit
 constexpr int kBlockThreads = kBlockWaves * kWaveSize;
 constexpr int kChiplets = 8;
 
-// A lane holds a piece of one row. A wave holds a fragment: a group of rows by a step along k.
+// A lane holds a piece: 32 consecutive elements of one row. A wave holds a fragment: a group of 16
+// rows by one step, which is 128 of k.
 constexpr int kPieceK = 32;
 constexpr int kGroupRows = 16;
 constexpr int kStepPieces = kWaveSize / kGroupRows;
@@ -26,13 +28,13 @@ struct Card {
 
 enum class Unit : uint8_t {
   scaled,  // gfx950's block-scaled MFMA, on MXFP4 codes as they are
-  bf16,    // the bfloat16 MFMA, on decoded values
+  bf16,    // the bfloat16 MFMA, on dequantised values
 };
 
 // How x reaches LDS. The first two need k to be whole pieces.
 enum class Feed : uint8_t {
   bfloat16,  // through the block's registers, where it is quantised for the scaled unit
-  packed,    // likewise, and is decoded for the bf16 unit
+  packed,    // likewise, and is dequantised for the bf16 unit
   staged,    // a pass of its own makes fragments of any x, and blocks copy them directly
 };
 

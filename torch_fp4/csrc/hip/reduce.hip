@@ -1,5 +1,6 @@
-// The second half of split-K. A thread adds up four results in a fixed order, so no bit depends on
-// which block finished first, and no counter has to outlive the call.
+// The reduction and epilogue of split-K. Each thread adds up the partial sums of four results in a
+// fixed order. So the result does not depend on which block finished first, and no counter has to
+// outlive the call.
 #include "hip/kernels.h"
 
 namespace fp4::hip {

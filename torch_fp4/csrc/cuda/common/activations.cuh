@@ -1,5 +1,6 @@
-// Every kind of x as bfloat16, with nothing lost. Packed, quantised and FP8 values fit in one;
-// float16 is the sum of two parts and float32 of three, and a kernel multiplies each part in turn.
+// Converts every kind of x to bfloat16 with no loss. A packed FP4, quantised or FP8 value fits in
+// one bfloat16. A float16 value is the sum of two bfloat16 values, called its parts, and a float32
+// value is the sum of three. A kernel multiplies each part in turn.
 #pragma once
 
 #include "cuda/common/encode.cuh"
@@ -7,9 +8,10 @@
 
 namespace fp4::cuda {
 
-// Element i of `x` with its first `part` parts taken off, cut to bfloat16 in the upper half.
-template <Dtype kDtype>
-FP4_DEVICE uint32_t bfloat16_part(const FloatPiece<kDtype>& x, int i, int part) {
+// Part number `part` of element i: what remains after subtracting the earlier parts. The upper half
+// of the result is the bfloat16.
+template <Dtype kDtype, int kElements>
+FP4_DEVICE uint32_t bfloat16_part(const FloatPiece<kDtype, kElements>& x, int i, int part) {
   // A fourth part, all zeros, serves kernels that want a power of two.
   constexpr int kParts = kDtype == Dtype::float32 ? 4 : kDtype == Dtype::float16 ? 2 : 1;
   float rest = x[i];
@@ -26,10 +28,11 @@ FP4_DEVICE uint4 to_word_order(uint4 x) {
           permute_bytes(x.y, x.w, 0x5410), permute_bytes(x.y, x.w, 0x7632)};
 }
 
-template <Dtype kDtype>
-FP4_DEVICE void to_word_order(const FloatPiece<kDtype>& x, int part, Pair (&pairs)[kPiece / 2]) {
+template <Dtype kDtype, int kElements>
+FP4_DEVICE void to_word_order(const FloatPiece<kDtype, kElements>& x, int part,
+                              Pair (&pairs)[kElements / 2]) {
 #pragma unroll
-  for (int pair = 0; pair < kPiece / 2; ++pair) {
+  for (int pair = 0; pair < kElements / 2; ++pair) {
     if constexpr (kDtype == Dtype::bfloat16) {
       const uint4 eight = to_word_order(x.chunk(pair / 4));
       pairs[pair] = (&eight.x)[pair % 4];
@@ -53,8 +56,8 @@ FP4_DEVICE void to_word_order(const PackedPiece& x, Pair (&pairs)[kPiece / 2]) {
   }
 }
 
-// One part of the piece of a token that starts at `first_k`, without the global scale and in
-// decode_word's order.
+// Loads one part of the piece of a token that starts at `first_k`, in decode_word's order. The
+// global scale is not applied.
 template <Format kFormat, Source kSource>
 FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token, int64_t first_k,
                                  int part, Pair (&pairs)[kPiece / 2]) {
@@ -88,7 +91,8 @@ FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token,
   }
 }
 
-// Each lane of a quad brings words; word i of all four becomes the i-th 16 bytes from `to` on.
+// Interleaves the words of a quad's four lanes: word i of all four becomes the i-th 16 bytes at
+// `to`.
 template <int kBlockThreads, int kWords>
 FP4_DEVICE void store_interleaved(const uint32_t (&words)[kWords], uint8_t* to) {
   __shared__ uint4 chunks[kBlockThreads / 4][kWords + 1];  // padded against bank conflicts

@@ -1,9 +1,10 @@
-// Codes to bfloat16, exactly and with no table.
+// Dequantises FP4 codes to bfloat16, exactly and with no lookup table.
 //
-// A code's three magnitude bits, dropped into the bottom of a bfloat16's exponent and the top of
-// its mantissa, give its value times 2^-126, 0.5 included (as a subnormal). One packed multiply
-// applies the block scale and undoes as much of that factor as bfloat16's range allows; the
-// epilogue undoes the rest. A code times a scale has at most six significant bits: it is exact.
+// A code's three magnitude bits are shifted into the low bits of a bfloat16's exponent and the top
+// bit of its mantissa. That gives the value times 2^-126; the code for 0.5 becomes a subnormal. One
+// packed multiply applies the block scale and cancels as much of the 2^-126 as bfloat16's range
+// allows. The epilogue cancels the rest. A code times a scale has at most six significant bits, so
+// nothing is rounded.
 #pragma once
 
 #include <type_traits>
@@ -13,7 +14,8 @@
 
 namespace fp4::cuda {
 
-// Kernels deal in pieces: 32 consecutive elements of a row, which is four words of codes.
+// A piece is 32 consecutive elements of a row, which is four 32-bit words of codes. It is the unit
+// that one lane loads and unpacks.
 constexpr int kPiece = 32;
 
 struct PackedPiece {
@@ -35,11 +37,12 @@ FP4_DEVICE constexpr int scale_of_word(int word) {
 
 constexpr int kCodeDeficitLog2 = 126;
 
-// The largest boost that keeps every exact scale finite: 448 in NVFP4, 2^32 in MXFP4.
+// Scales are multiplied by this power of two, the boost. It is the largest that keeps every exact
+// scale finite: those go up to 448 in NVFP4, and to 2^32 in MXFP4.
 template <Format kFormat>
 constexpr int kScaleBoostLog2 = kFormat == Format::nvfp4 ? 119 : 95;
 
-// What a sum over decoded weights is still to be multiplied by.
+// The factor that the epilogue must still apply to a sum over unpacked weights.
 template <Format kFormat>
 constexpr float kSumCorrection = float(1ull << (kCodeDeficitLog2 - kScaleBoostLog2<kFormat>));
 
@@ -64,17 +67,17 @@ namespace detail {
 
 constexpr uint32_t kCodeBits = 0x81C081C0;
 
-// Parts the signs from the magnitudes of the two codes in a byte, for both halves of a word.
-// `signs` has that byte at bit 8, and `magnitudes` at bit 2. The high code lands in its bfloat16
-// slot and the low one four bits below, amid bits that are still to be masked.
+// Separates the signs from the magnitudes of the two codes in a byte, in both halves of a word.
+// `signs` has that byte at bit 8, and `magnitudes` has it at bit 2. The high code lands at its
+// place in the bfloat16, and the low code four bits below. The caller must mask the other bits.
 FP4_DEVICE uint32_t spread_codes(uint32_t signs, uint32_t magnitudes) {
   return select_bits(0x88008800, signs, magnitudes);
 }
 
 }  // namespace detail
 
-// Eight codes times `scale`, in word order: pair j holds elements j and j + 4. The order of k
-// within a dot product is free, and this one needs no byte to move.
+// Unpacks eight codes and multiplies them by `scale`. The result is in word order: pair j holds
+// elements j and j + 4. A dot product allows any order of k, and this one needs no byte permutes.
 FP4_DEVICE void decode_word(uint32_t word, Pair scale, Pair* pairs) {
   const uint32_t even = detail::spread_codes(word << 8, word << 2);
   const uint32_t odd = detail::spread_codes(word, word >> 6);
@@ -84,7 +87,8 @@ FP4_DEVICE void decode_word(uint32_t word, Pair scale, Pair* pairs) {
   pairs[3] = multiply_pairs(odd & detail::kCodeBits, scale);
 }
 
-// Byte `index` of each of two words times `scale`, in memory order: a pair is a byte's two codes.
+// Unpacks byte `index` of each of two words and multiplies by `scale`. The result is in memory
+// order: a pair holds the two codes of one byte.
 FP4_DEVICE void decode_bytes(uint32_t word_a, uint32_t word_b, int index, Pair scale, Pair& pair_a,
                              Pair& pair_b) {
   const uint32_t bytes = permute_bytes(word_a, word_b, 0x4400 + 0x1111 * index);

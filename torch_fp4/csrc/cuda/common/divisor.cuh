@@ -1,4 +1,4 @@
-// Division by a number that the host knows, in two instructions in place of some twenty-five.
+// Integer division by a number that the host knows. It takes two instructions instead of about 25.
 #pragma once
 
 #include <bit>

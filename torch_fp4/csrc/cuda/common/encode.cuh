@@ -1,4 +1,4 @@
-// Quantises a piece, to exactly the bytes that core/quantize.h defines.
+// Quantises a piece (32 consecutive elements) to exactly the bytes that core/quantize.h defines.
 #pragma once
 
 #include "core/search.h"
@@ -7,8 +7,9 @@
 
 namespace fp4::cuda {
 
-// Divides many values by one, in four instructions each. The quotient gets the code that an IEEE
-// division's would: one correction step makes it exact wherever the code is in doubt.
+// Divides many values by the same divisor, in four instructions each. The quotient gets the same
+// code as an IEEE division's would: one correction step makes it exact wherever the code is in
+// doubt.
 class Divider {
  public:
   FP4_DEVICE explicit Divider(float divisor)
@@ -45,7 +46,7 @@ FP4_DEVICE uint32_t encode_word(const FloatPiece<kDtype>& x, int first, const Di
   return word;
 }
 
-// Only with kSearch is `Rule::search` served.
+// `Rule::search` needs kSearch.
 template <Format kFormat, bool kSearch = false, Dtype kDtype>
 FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, float global_scale) {
   constexpr int kBlock = block_size(kFormat);
@@ -72,13 +73,13 @@ FP4_DEVICE PackedPiece quantize_piece(const FloatPiece<kDtype>& x, Rule rule, fl
   return piece;
 }
 
-// `quantize_piece` for the commonest case, bfloat16 to MXFP4 with no global scale, works on two
-// elements at a time and never leaves bfloat16. Inf and NaN become NaN, and what lies beyond 2^121
-// may overflow.
+// A fast form of `quantize_piece` for the commonest case: bfloat16 to MXFP4 with no global scale.
+// It works on two elements at a time and stays in bfloat16. Inf and NaN become NaN, and values
+// above 2^121 may overflow.
 class Mxfp4Rounder {
  public:
-  // One of the two has the block's largest magnitude. Its binade, which the default rule rounds up
-  // from 1.75 on, is four times the scale.
+  // One of the two values has the block's largest magnitude. Its power of two, which the default
+  // rule rounds up from a significand of 1.75 on, is four times the scale.
   FP4_DEVICE explicit Mxfp4Rounder(Pair largest) {
     const Pair both = larger_magnitudes(largest, permute_bytes(largest, 0, 0x1032));
     binade_ = larger_magnitudes(both + 0x00200020 & 0x7F807F80, power_of_two_pair(-125));
@@ -89,8 +90,9 @@ class Mxfp4Rounder {
 
   // Rounds to a code times the scale. Under that scale nothing needs clipping.
   //
-  // Beside 64 times itself, a number keeps one bit of its mantissa. Below the scale the codes are
-  // evenly spaced, so 65 times the scale stands in: 64 times would fall into a finer binade.
+  // Subtracting 64 times a number from it, and adding that back, rounds it to one mantissa bit.
+  // Below the scale the codes are evenly spaced, so 65 times the scale is used there instead. With
+  // 64 times the scale, the difference would fall into a finer binade.
   FP4_DEVICE Pair operator()(Pair pair) const {
     const Pair least = multiply_pairs(binade_, power_of_two_pair(-2) + 0x00020002);
     const Pair large = raise_magnitudes(pair, least);

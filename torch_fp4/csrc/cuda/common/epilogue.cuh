@@ -1,5 +1,5 @@
-// From sums to results: global scales, bias, and a gate or a residual in float32, then the one
-// rounding.
+// The shared epilogue. It applies the global scales, the bias, and a gate or a residual to the
+// accumulators, all in float32, and then rounds once to the output type.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -44,12 +44,18 @@ FP4_DEVICE float apply_gate(const Gate& g, float gate, float up) {
   return (up + g.up_shift) * __fdividef(gate, 1 + __expf(-g.alpha * gate));
 }
 
-// Where an even lane has a gate and the next its up. Both call it, and the first gets the result.
+// For an even lane that holds a gate value, and the next lane that holds its up value. Both must
+// call it, and the even lane gets the result.
 FP4_DEVICE float apply_gate_across_lanes(const Gate& g, float own) {
   return apply_gate(g, own, __shfl_xor_sync(3 << (lane() & ~1), own, 1));
 }
 
-// An element of any float type. Nothing waits for its load before `value`.
+FP4_DEVICE float float_from_bits(uint32_t bits, Dtype dtype) {
+  return dtype == Dtype::float16 ? __half2float(__ushort_as_half(bits))
+                                 : __uint_as_float(dtype == Dtype::float32 ? bits : bits << 16);
+}
+
+// An element of any float type. The constructor issues the load, and only `value` waits for it.
 class LoadedFloat {
  public:
   LoadedFloat() = default;
@@ -59,11 +65,7 @@ class LoadedFloat {
     load_if<2>(present && !is_wide, static_cast<const uint16_t*>(data) + index, bits_);
   }
 
-  FP4_DEVICE float value(Dtype dtype) const {
-    const uint32_t bits = materialize(bits_);
-    return dtype == Dtype::float16 ? __half2float(__ushort_as_half(bits))
-                                   : __uint_as_float(dtype == Dtype::float32 ? bits : bits << 16);
-  }
+  FP4_DEVICE float value(Dtype dtype) const { return float_from_bits(materialize(bits_), dtype); }
 
  private:
   uint32_t bits_ = 0;
@@ -74,7 +76,7 @@ FP4_DEVICE LoadedFloat load_residual(const Product& p, int64_t index, bool prese
   return {p.residual.data, p.residual.dtype, index, present && p.residual.data};
 }
 
-// From a sum and its token's global scale to the result.
+// Computes the result from an accumulator and its token's global scale.
 struct Finisher {
   float scale, bias;
 
@@ -83,8 +85,8 @@ struct Finisher {
   }
 };
 
-// What one weight row adds to the epilogue. Kernels load it early, to hide the latency, so nothing
-// is computed from it before `finisher`.
+// The global scale and bias of one weight row. Kernels load them early to hide the latency, and
+// nothing waits for the loads until `finisher`.
 class RowTerms {
  public:
   RowTerms() = default;
@@ -95,7 +97,7 @@ class RowTerms {
     if (p.bias.data) bias_ = {p.bias.data, p.bias.dtype, p.bias.index(slice, 0, row)};
   }
 
-  // `correction` is the power of two that the decoder left out.
+  // `correction` is the power of two that unpacking left out.
   FP4_DEVICE Finisher finisher(const Product& p, float correction) const {
     const float scale = __uint_as_float(materialize(__float_as_uint(scale_))) * correction;
     return {scale, bias_.value(p.bias.dtype)};
@@ -121,7 +123,7 @@ class FragmentStore {
         first_token_scale_(kScalesTokens ? p.x.global_scale.at(group.slice, 0) : 1) {}
 
   // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after, for i below
-  // `count`. The sums are used up. The whole warp must call it.
+  // `count`. It overwrites `sums`. The whole warp must call it.
   template <int kCount>
   FP4_DEVICE void operator()(int64_t first_token, float (&sums)[kCount][4],
                              int count = kCount) const {
@@ -129,7 +131,7 @@ class FragmentStore {
     if (!kScalesTokens || x.row_stride == 0 || !x.data) {
       finish(sums, [&](int) { return first_token_scale_; });
     } else {
-      // The warp loads the tokens' scales together, and hands them round.
+      // The warp loads the tokens' scales together, and distributes them by shuffles.
       const int own = lane() % 4 * 2;
       float scales[ceil_div(8 * kCount, kWarpSize)];
 #pragma unroll
@@ -205,7 +207,8 @@ class FragmentStore {
                    });
   }
 
-  // A loop over runs of fragments. Unrolled, this would be most of a kernel's code.
+  // Stores a run of kRun consecutive fragments in each iteration. Fully unrolled, this would be
+  // most of a kernel's code.
   template <int kCount>
   FP4_DEVICE void write_singly(Places places, float (&sums)[kCount][4]) const {
     constexpr int kRun = kCount % 4 == 0 && kCount != 16 ? 4 : kCount % 2 == 0 ? 2 : 1;
@@ -254,7 +257,7 @@ class FragmentStore {
     }
   }
 
-  // All loads go out before the first sum waits.
+  // Issues all the loads before the first addition waits for one.
   template <class In, int kRun>
   FP4_DEVICE void add_residual(const Places& places, float (&run)[kRun][4]) const {
     uint32_t bits[kRun][4] = {};

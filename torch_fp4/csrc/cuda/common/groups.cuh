@@ -1,5 +1,5 @@
-// Finds a block's work in a grouped product. Only the device knows the offsets, so each warp reads
-// them for itself, 32 at a time.
+// Finds a block's work in a grouped GEMM. The group offsets are in device memory, where the host
+// cannot see them, so each warp scans them for itself, 32 at a time.
 #pragma once
 
 #include "cuda/common/ptx.cuh"
@@ -7,7 +7,7 @@
 
 namespace fp4::cuda {
 
-// The tokens that a slice of the weight serves.
+// The range of tokens that one slice of the weight, such as one expert, is multiplied with.
 struct Group {
   int64_t slice, begin, end;
 };
@@ -47,17 +47,18 @@ class TokenTiles {
   FP4_DEVICE TokenTiles(const Product& p, int tokens_log2, int alignment = 1)
       : p_(p), tokens_log2_(tokens_log2), alignment_(alignment) {}
 
-  // Returns false past the last tile. The whole warp calls it, with an index that never falls.
+  // Returns false past the last tile. The whole warp must call it, and `index` must not decrease
+  // from one call to the next.
   FP4_DEVICE bool find(uint32_t index, Group& group, int& first_token) {
     for (; first_slice_ < p_.slices; first_slice_ += kWarpSize) {
       const int slice = first_slice_ + lane(),
                 offset = slice < p_.slices ? load<int>(p_.offsets + slice) : 0;
-      const int end =
-          scan(min(max(offset, rows_before_), int(p_.m)), [](int a, int b) { return max(a, b); });
+      const int end = scan_lanes(min(max(offset, rows_before_), int(p_.m)),
+                                 [](int a, int b) { return max(a, b); });
       const int previous = __shfl_up_sync(kAllLanes, end, 1);
       const int begin = lane() == 0 ? rows_before_ : previous, start = begin & -alignment_;
       const int own = begin < end ? ((end - start - 1) >> tokens_log2_) + 1 : 0;
-      const int through = tiles_before_ + scan(own, [](int a, int b) { return a + b; });
+      const int through = tiles_before_ + scan_lanes(own, [](int a, int b) { return a + b; });
 
       if (const uint32_t beyond = __ballot_sync(kAllLanes, index < through)) {
         const int owner = __ffs(beyond) - 1;
@@ -72,7 +73,7 @@ class TokenTiles {
     return false;
   }
 
-  // Passes all tiles.
+  // Scans to the last tile, and returns the number of tiles.
   FP4_DEVICE int count() {
     Group group;
     int first_token;
@@ -80,7 +81,7 @@ class TokenTiles {
     return tiles_before_;
   }
 
-  // Passes all tiles, and does one thread's share of zeroing the rows that no group has.
+  // Scans to the last tile, and does one thread's share of zeroing the rows that are in no group.
   FP4_DEVICE void zero_rest(int64_t thread, int64_t threads) {
     count();
     const int64_t row_length = result_columns(p_) * (bits_per_element(p_.out.dtype) / 16);
@@ -90,16 +91,6 @@ class TokenTiles {
   }
 
  private:
-  template <class Combine>
-  static FP4_DEVICE int scan(int value, Combine combine) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int other = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane() >= distance) value = combine(value, other);
-    }
-    return value;
-  }
-
   const Product& p_;
   int tokens_log2_, alignment_;
   int first_slice_ = 0, rows_before_ = 0, tiles_before_ = 0;

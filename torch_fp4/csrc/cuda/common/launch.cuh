@@ -1,4 +1,4 @@
-// The host side of a launch.
+// The host side of a kernel launch, and dispatch from run-time values to template arguments.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -13,7 +13,7 @@
 
 namespace fp4::cuda {
 
-// Where kernels go.
+// The context, GPU and stream that kernels are launched on.
 struct Queue {
   ContextId context;
   const Card& card;
@@ -27,7 +27,8 @@ struct Grid {
   int cluster = 1;
 };
 
-constexpr int kMostSharedBytes = 227 * 1024;  // on Hopper, whose kernels alone take over 48 KB
+constexpr int kMostSharedBytes = 227 * 1024;  // on Hopper
+constexpr int kMostSharedBytesOfAnyCard = 99 * 1024;
 constexpr int64_t kMaxBlocks = (1ll << 31) - 1;
 
 // The kernel must call wait_for_previous_kernel() before it touches global memory.
@@ -37,8 +38,9 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
     // Each context has its own limit. The kernels that need more have no static shared memory.
     thread_local std::optional<ContextId> raised_in;
     if (raised_in != queue.context) {
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 kMostSharedBytes),
+      check(cudaFuncSetAttribute(
+                kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                queue.card.capability == 90 ? kMostSharedBytes : kMostSharedBytesOfAnyCard),
             "reserve shared memory");
       raised_in = queue.context;
     }

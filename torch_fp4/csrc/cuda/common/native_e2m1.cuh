@@ -1,6 +1,7 @@
-// Blackwell's conversions between E2M1 and floats. Compiled, but not yet run on such a card.
+// Blackwell's hardware conversions between E2M1 and floats. They compile, but have not yet run on
+// such a GPU.
 //
-// With -DFP4_NATIVE_E2M1=1 any card takes these paths, and the toolkit emulates the instructions.
+// With -DFP4_NATIVE_E2M1=1 any GPU takes these paths, and the toolkit emulates the instructions.
 #pragma once
 
 #include <cuda_fp16.h>

@@ -1,4 +1,5 @@
-// The steps of an RMS norm. A block's threads share a token, eight elements at a time.
+// Building blocks of an RMS norm. A block's threads share one token, and each thread handles eight
+// elements at a time.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -24,7 +25,8 @@ FP4_DEVICE float sum_over_warp(float value) {
   return value;
 }
 
-// A token's factor, from the squares that the first `warps` of a block hold.
+// Computes a token's normalising factor from the sums of squares that a block's first `warps` warps
+// hold.
 class BlockNorm {
  public:
   FP4_DEVICE BlockNorm(const Norm& norm, float k, int warps) : norm_(norm), k_(k), warps_(warps) {}
@@ -34,7 +36,7 @@ class BlockNorm {
     if (lane() == 0) of_warps()[warp] = squares;
   }
 
-  // After a barrier.
+  // A barrier must separate this from the calls to `add`.
   FP4_DEVICE float factor() const {
     return norm_.factor(__fdividef(sum_over_warp(lane() < warps_ ? of_warps()[lane()] : 0), k_));
   }

@@ -1,5 +1,5 @@
-// Loads a piece of a row of any element type. Where k is not a multiple of the
-// piece, a row ends with half of one; what lies beyond reads as zeros.
+// Loads a piece (32 consecutive elements) of a row, for any element type. If k is not a multiple of
+// 32, a row ends with half a piece, and the missing half reads as zeros.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -40,7 +40,7 @@ struct PieceOffsets {
                                                                   : 2) {}
 };
 
-// Needs no alignment but the binding's.
+// Needs only the alignment that the binding guarantees.
 template <Format kFormat>
 FP4_DEVICE PackedPiece load_halves(const PackedRow& piece, int halves) {
   uint2 low = {}, high = {};
@@ -123,8 +123,8 @@ struct FloatPiece {
   }
 };
 
-// Lanes lie 64 bytes apart, so four would meet in each bank if all began at their start.
-// `load_chunk` gets the 16 bytes at an offset in the lane's piece.
+// Lanes' pieces lie 64 bytes apart, so reading each from its start would cause four-way bank
+// conflicts. `load_chunk` loads the 16 bytes at an offset in the lane's piece.
 template <class LoadChunk>
 FP4_DEVICE FloatPiece<Dtype::bfloat16> load_staggered(LoadChunk load_chunk) {
   const int turn = threadIdx.x / 2 % 4;

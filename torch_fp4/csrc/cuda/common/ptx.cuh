@@ -1,4 +1,4 @@
-// Thin wrappers of the instructions that every architecture's kernels use.
+// Thin wrappers of the PTX instructions that the kernels of all architectures use.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -20,9 +20,8 @@ FP4_DEVICE int thread_in_block() {
 }
 FP4_DEVICE int threads_in_block() { return blockDim.z * blockDim.y * kWarpSize; }
 
-// Launches overlap from sm_90 on: a kernel may start while the one before it still runs. Until
-// this returns it may only prefetch, or load a hint for that: that kernel may be writing its
-// inputs.
+// Programmatic dependent launch: from sm_90 on, a kernel may start while the previous one is still
+// writing its inputs. Until this returns, it may only prefetch, or load a hint of what to prefetch.
 FP4_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -54,6 +53,16 @@ FP4_DEVICE uint4 load_once(const void* address) {
   return value;
 }
 
+// The same, but predicated and straight into `words`. A move between registers would stall until
+// the load arrives.
+FP4_DEVICE void load_once_if(bool condition, const void* address, uint32_t (&words)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+      "@p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(address), "r"(int(condition)));
+}
+
 // Brings the 256 bytes around them to L2, for other blocks.
 FP4_DEVICE uint2 load_and_fetch_around(const void* address) {
   uint2 value;
@@ -69,6 +78,20 @@ FP4_DEVICE int load_from_l2(const int* address) {
   return value;
 }
 
+FP4_DEVICE void load_from_l2_if(bool condition, const int* address, int& value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.s32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(address), "r"(int(condition))
+               : "memory");
+}
+
+FP4_DEVICE void load_from_l2_if(bool condition, const int64_t* address, int64_t& value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.s64 %0, [%1]; }"
+               : "+l"(value)
+               : "l"(address), "r"(int(condition))
+               : "memory");
+}
+
 template <class T>
 FP4_DEVICE T load(const void* address) {
   __builtin_assume(__isGlobal(address));
@@ -81,7 +104,7 @@ FP4_DEVICE const uint8_t* row_address(const uint8_t* first, uint32_t row, uint32
   return first;
 }
 
-// With no branch, and in its place among the other loads that are written as instructions.
+// A predicated load. It keeps its order among the other loads that are written in PTX.
 FP4_DEVICE uint4 load_or_zeros(bool condition, const void* address) {
   uint4 v = {};
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
@@ -134,7 +157,24 @@ FP4_DEVICE void store_shared(uint32_t address, const float (&v)[4]) {
 // Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.
 FP4_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// Makes the compiler work a value out here and keep it, and not do so later or again.
+// Combines a lane's value with those of all lanes before it.
+template <class Combine>
+FP4_DEVICE int scan_lanes(int value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int other = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane() >= distance) value = combine(value, other);
+  }
+  return value;
+}
+
+// Synchronises `warps` warps of a block at a named barrier, numbered from 1 to 15.
+FP4_DEVICE void sync_warps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * kWarpSize) : "memory");
+}
+
+// Makes the compiler compute a value here and keep it in a register, instead of deferring or
+// repeating the computation.
 FP4_DEVICE uint32_t materialize(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -145,7 +185,7 @@ FP4_DEVICE T* materialize(T* pointer) {
   return pointer;
 }
 
-// Keeps the compiler from moving uses of the sums across a wait, or out of a branch.
+// Keeps the compiler from moving uses of the accumulators across a wait, or out of a branch.
 template <int kCount>
 FP4_DEVICE void pin(float (&sums)[kCount][4]) {
 #pragma unroll
@@ -161,7 +201,7 @@ FP4_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
   return result;
 }
 
-// Unlike __byte_perm, bit 3 of a selector is live: it fills the byte with its sign.
+// Unlike in __byte_perm, bit 3 of a selector has an effect: it fills the byte with its sign bit.
 FP4_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selectors) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selectors));

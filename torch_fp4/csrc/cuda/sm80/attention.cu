@@ -1,12 +1,14 @@
-// Attention of one new token for each sequence, with the norm and rotation of q and k and the
-// write to the cache. Latency is the limit on a short cache, and memory bandwidth on a long one.
+// Attention for one decoding step, fused with the RMS norm and rotary embedding of q and k and with
+// the write to the KV cache.
 //
-// A block serves up to 8 query heads that share a key head, so the cache is read once for them.
-// Its warps take tiles of 16 slots in turn, each with a running softmax of its own. Where that
-// leaves multiprocessors idle, several blocks split the tiles and a second kernel merges them.
-//
-// Keys and values go straight from memory to the tensor cores' registers in 16-byte loads. That
-// permutes a head's elements, which a dot product allows and the final store undoes.
+// Shapes: one new token for each sequence. Heads have 64, 128 or 256 elements.
+// Layout: the cache is [batch, kv_heads, slots, head_size], and a slot holds one token. Keys and
+//   values go straight from global memory to mma fragments, in 16-byte loads. That permutes a
+//   head's elements, which does not change a dot product, and the final store undoes it.
+// Work split: a block serves up to 8 query heads that share a KV head, and reads the cache once for
+//   them. Its warps take tiles of 16 slots in turn, each with its own online softmax. If that
+//   leaves SMs idle, several blocks split the tiles, and a second kernel merges their results.
+// Limit: latency on a short cache, and memory bandwidth on a long one.
 #include <cuda_fp16.h>
 
 #include <algorithm>
@@ -22,7 +24,7 @@ constexpr int kTileSlots = 16;
 constexpr int kCacheLineBytes = 128;
 constexpr float kLog2E = 1.44269504f;
 
-// As many as have room for their results in 48 KB of shared memory.
+// As many warps as can keep their results in 48 KB of shared memory.
 constexpr int warps_for(int head_size) { return head_size > 128 ? 4 : 8; }
 
 // One element of the result, over some of the slots. Scores are in base 2.
@@ -80,7 +82,8 @@ FP4_DEVICE void mma_in(float (&sums)[4], const uint32_t (&upper)[2], const uint3
   }
 }
 
-// A warp normalises one head and rotates it, each if it has the means, and rounds once.
+// A warp normalises one head if `norm` is given, rotates it if `rotation` is given, and rounds
+// once.
 template <class T, int kSize>
 FP4_DEVICE void transform_head(const Attention& a, const T* from, const T* norm,
                                const float* rotation, T* to) {
@@ -136,8 +139,8 @@ struct Span {
   }
 };
 
-// Lane 4g + t holds elements 8t to 8t + 7 of every 32 of keys g and g + 8. Of four values, those
-// whose scores the mma gives it, it holds elements 8g to 8g + 7 of every 64.
+// Of keys g and g + 8, lane 4g + t holds elements 8t to 8t + 7 of every 32. Of the four values
+// whose scores the mma gives to that lane, it holds elements 8g to 8g + 7 of every 64.
 template <class T, int kSize>
 struct CacheTile {
   int start;
@@ -217,7 +220,7 @@ struct WarpSoftmax {
     }
   }
 
-  // Raises the peak to cover these scores, and gives their weights under it.
+  // Updates the running maximum with these scores, and computes their weights relative to it.
   FP4_DEVICE void weigh(const float (&scores)[4], uint32_t (&weights)[2]) {
     float higher = fmaxf(fmaxf(peak, scores[0]), fmaxf(fmaxf(scores[1], scores[2]), scores[3]));
     higher = fmaxf(higher, __shfl_xor_sync(kAllLanes, higher, 1));
@@ -278,7 +281,7 @@ __global__ void __launch_bounds__(kWarpSize* warps_for(kSize), 2)
   const int first_head = kv_head * group + skipped, heads = min(group - skipped, kHeadsPerBlock);
   const int stride = in.splits * kRoundSlots;
 
-  // Earlier steps wrote all of this, so it need not wait for the product that gives q, k and v.
+  // Earlier steps wrote all of this, so it need not wait for the GEMM that produces q, k and v.
   const Span<T, kSize> span(a, sequence, kv_head);
   CacheTile<T, kSize> tile;
   tile.start = span.first + split * kRoundSlots + warp * kTileSlots;

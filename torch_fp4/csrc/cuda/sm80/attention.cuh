@@ -1,4 +1,4 @@
-// The launcher of attention.cu, which shares nothing with the products' kernels.
+// The launcher of attention.cu, which is independent of the GEMM kernels.
 #pragma once
 
 #include "core/attention.h"

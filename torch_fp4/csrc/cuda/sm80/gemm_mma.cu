@@ -1,10 +1,12 @@
-// Any product, in any layout, on sm_80 and later; meant for few tokens and for small problems,
-// where latency is the limit.
+// The general mma.sync GEMM for sm_80 and later.
 //
-// A block owns a tile of weight rows by tokens, and its warps take turns along k, 128 at a time.
-// Weights and activations go straight from memory to the registers of the lane that multiplies
-// them: lane 4g + t takes piece t of two rows and of token g. So each activation is converted or
-// quantised once per block, nothing is staged, and the warps meet only to add up, in a fixed order.
+// Shapes: any GEMM, in any layout. It is meant for few tokens and for small problems.
+// Layout: weights and x go straight from global memory to the registers of the lane that multiplies
+//   them. In each 128 of k, lane 4g + t takes piece t (32 consecutive elements) of two weight rows
+//   and of token g. So a block converts or quantises each element of x only once.
+// Work split: a block owns a tile of weight rows by tokens. Its warps split k, taking 128 at a time
+//   in turn. They synchronise only to reduce their accumulators, which they do in a fixed order.
+// Limit: latency.
 #include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
@@ -12,7 +14,7 @@
 namespace fp4::cuda {
 namespace {
 
-// Within an aligned tile, every layout gives each bit of a row's number a distance of its own.
+// Within an aligned tile, in every layout, each bit of a row's index adds a fixed byte offset.
 struct RowSteps {
   int64_t one, sixteen, thirty_two;
 
@@ -81,10 +83,10 @@ class WeightRows {
   int rows_left_;
 };
 
-// A step may have three parts.
+// A step may accumulate up to three parts of x.
 constexpr int kStepsPerChain = kLongestChain / (4 * kMmaWarpK);
 
-// Moves a lane's sums to shared memory, on top of its earlier ones if there are any.
+// Moves a lane's accumulators to shared memory, and adds them to its earlier ones if there are any.
 template <int kRowTiles, int kTokenTiles>
 FP4_DEVICE void set_aside(float (&sums)[kRowTiles][kTokenTiles][4], bool has_earlier, float4* to) {
 #pragma unroll
@@ -116,7 +118,7 @@ FP4_DEVICE void add_up_and_store(const float4* partial_sums, const Store& store,
   }
 }
 
-// The grid covers the worst routing. Blocks to spare zero the rows past the last group, and
+// The grid is sized for the worst routing. Spare blocks zero the rows past the last group, and
 // return false.
 template <int kTokens>
 FP4_DEVICE bool find_group(const Parameters& in, int64_t token_tile, Group& group,

@@ -1,10 +1,13 @@
-// Small products with bfloat16 x and a short k, on sm_80 and later. Latency is the limit, so there
-// is no loop: a thread works out its addresses while it waits, and then makes all its loads at
-// once.
+// A GEMM with no main loop, for small problems on sm_80 and later.
 //
-// A block owns a tile, and each warp 16 of its rows by a stretch of 128 of k. Lane 4g + t loads
-// piece t of two rows straight to its registers. The warps of a stretch load its tokens together,
-// so each is read in whole lines and rounded once.
+// Shapes: few tokens and k up to 2048. x is bfloat16, used as it is or rounded to MXFP4.
+// Layout: lane 4g + t loads piece t (32 consecutive elements) of two weight rows straight into
+//   registers. x passes through shared memory, so that it is read in whole cache lines and rounded
+//   only once for the tile.
+// Work split: a block owns a tile. Each warp takes 16 of its rows and one stretch, which is 128 of
+//   k. The warps that share a stretch load its tokens together.
+// Limit: latency. So a thread computes its addresses while it waits for the previous kernel, and
+//   then issues all its loads at once.
 #include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
@@ -23,8 +26,8 @@ FP4_DEVICE uint32_t stretch() { return threadIdx.z; }
 // The first of the two neighbouring rows of the tile that a lane multiplies.
 FP4_DEVICE uint32_t own_row() { return 16 * row_warp() + threadIdx.x / 4 * 2; }
 
-// A lane's piece of its two rows. Past the end it repeats an earlier row, whose sums are dropped,
-// or the last piece, which meets zeros in x.
+// A lane's piece of its two rows. Past the last row it repeats an earlier row, whose sums are
+// dropped. Past the end of k it repeats the last piece, which is multiplied by zeros in x.
 template <Format kFormat>
 class WeightPieces {
  public:
@@ -127,7 +130,8 @@ class Exchange {
   uint32_t x_to_, x_from_, sums_to_, sums_from_;
 };
 
-// In 64 registers, a block can start beside a whole one of the kernel before it.
+// With 64 registers a thread, a block can start while a whole block of the previous kernel is still
+// resident.
 template <Format kFormat, Source kSource, int kRows, int kTokens>
 __global__ void __launch_bounds__(kTinyMaxWarps* kWarpSize, 2)
     tiny_kernel(const __grid_constant__ Parameters in) {
@@ -138,7 +142,7 @@ __global__ void __launch_bounds__(kTinyMaxWarps* kWarpSize, 2)
   const WeightPieces<kFormat> pieces(in, first_row);
   pieces.prefetch();
 
-  // A warp's load takes the stretch of two tokens. Those past the end repeat the last.
+  // One load by a warp covers a stretch of two tokens. Tokens past the end repeat the last one.
   constexpr int kLoads = kTokens / 2 / (kRows / 16);
   const uint32_t own_token = 2 * kLoads * row_warp() + threadIdx.x / 16;
   const uint32_t own_k = stretch() * kMmaWarpK + threadIdx.x % 16 * 8;

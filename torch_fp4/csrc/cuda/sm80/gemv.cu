@@ -1,13 +1,15 @@
-// One token per slice, or few in a grouped product, on sm_80 and later. Memory bandwidth is the
-// limit.
+// GEMV for sm_80 and later.
 //
-// A block owns a run of weight rows, balanced to the row. Its warps form a grid: along one axis
-// each takes 1024 of k, along the other every so many pairs of rows. A lane keeps its 32
-// activations in registers for the whole kernel, and streams its 16 bytes of each row past them,
-// so every load is 512 consecutive bytes and no weight touches shared memory.
+// Shapes: one token for each slice of a batch, or a few tokens in a grouped GEMM.
+// Layout: a lane keeps 32 elements of x in registers for the whole kernel. Weights bypass shared
+//   memory: each of a warp's loads is 512 consecutive bytes of a row.
+// Work split: a block owns a range of pairs of weight rows. Its warps split k, 1024 each, and take
+//   the pairs in turn.
+// Limit: memory bandwidth.
 //
-// The tensor cores do the multiply-adds. Row g of an mma is not a weight row but the stretch of
-// one that quad g holds, column g is the same stretch of x, and the diagonal has the dot products.
+// The tensor cores do the multiply-adds. A stretch is the 128 of k that one quad holds. Row g of an
+// mma is quad g's stretch of a weight row, column g is the same stretch of x, and the diagonal has
+// the dot products.
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/sm80/gemv_token.cuh"

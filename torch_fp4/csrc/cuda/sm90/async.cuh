@@ -1,4 +1,5 @@
-// Hopper's means of moving data: mbarriers, TMA, and clusters with their shared memory.
+// Wrappers of Hopper's asynchronous data movement: mbarriers, TMA, clusters and distributed shared
+// memory.
 #pragma once
 
 #include <cuda.h>
@@ -89,12 +90,14 @@ FP4_DEVICE void add_shared(float (&sums)[4], uint32_t address) {
   for (int i = 0; i < 4; ++i) sums[i] += __uint_as_float((&v.x)[i]);
 }
 
-// Orders the stores to shared memory that this thread knows of before its next copies.
+// Orders the shared-memory stores that are visible to this thread before its next asynchronous
+// copies.
 FP4_DEVICE void fence_before_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// What L2 does with the bytes of a copy. Those that are read once should leave first, and spare x.
+// The L2 eviction policy of a copy. Bytes that are read once are evicted first, which keeps x in
+// L2.
 FP4_DEVICE uint64_t cache_policy(bool is_read_once) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
@@ -102,7 +105,7 @@ FP4_DEVICE uint64_t cache_policy(bool is_read_once) {
   return is_read_once ? first : normal;
 }
 
-// A multiple of 16 bytes, counted on the barrier.
+// A bulk copy of a multiple of 16 bytes, which are counted on the barrier.
 FP4_DEVICE void copy_bytes(uint32_t to, uint32_t barrier, const void* from, int bytes) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -111,14 +114,23 @@ FP4_DEVICE void copy_bytes(uint32_t to, uint32_t barrier, const void* from, int 
       : "memory");
 }
 
-// Writes 16 bytes: so many from memory, and then zeros. All 16 must be readable.
+// Writes 16 bytes: the first `bytes` from global memory, and then zeros. All 16 must be readable.
 FP4_DEVICE void copy_chunk(uint32_t to, uintptr_t from, int bytes, uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
                "l"(from), "r"(bytes), "l"(policy)
                : "memory");
 }
 
-// The same at the very end of a tensor.
+// With `present` false it reads nothing.
+FP4_DEVICE void copy_chunk_or_zeros(uint32_t to, const void* from, bool present) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(to),
+      "l"(from), "r"(int(present))
+      : "memory");
+}
+
+// copy_chunk at the very end of a tensor.
 FP4_DEVICE void copy_chunk_slowly(uint32_t to, uintptr_t from, int bytes) {
 #pragma unroll 1
   for (int i = 0; i < 16; i += 4) {
@@ -134,6 +146,8 @@ FP4_DEVICE void copy_chunk_slowly(uint32_t to, uintptr_t from, int bytes) {
 FP4_DEVICE void arrive_after_chunks(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
+
+FP4_DEVICE void wait_for_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 FP4_DEVICE uint32_t rank_in_cluster() { return __clusterRelativeBlockRank(); }
 FP4_DEVICE uint32_t cluster_index() { return __clusterIdx().x; }
@@ -161,8 +175,8 @@ FP4_DEVICE void arrive_in_cluster() {
 FP4_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 FP4_DEVICE void meet_cluster() { arrive_in_cluster(), wait_for_cluster(); }
 
-// Of weights, for each multiprocessor: enough to keep memory busy. More would be served unevenly,
-// and starve the blocks that are late.
+// The bytes of weights in flight for each SM: enough to saturate memory bandwidth. More requests
+// would be served unevenly, and starve the blocks that are late.
 constexpr int kBytesInFlight = 44 * 1024;
 
 // A tensor map over [slices][rows][bytes]. Boxes read zeros beyond its edges.
@@ -199,7 +213,7 @@ struct BoxSource {
         : "memory");
   }
 
-  // To the same place and barrier in both blocks of a cluster.
+  // Multicasts to the same address and barrier in both blocks of a cluster.
   FP4_DEVICE void copy_to_pair(uint32_t to, uint32_t barrier, int slice, int row, int byte) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -1,10 +1,14 @@
-// Up to 16 bfloat16 tokens at a time. Memory bandwidth is the limit, and memory is fastest when
-// whole rows are read in order.
+// Hopper's warp-specialised GEMM for a few bfloat16 tokens.
 //
-// So a slot of the ring holds 16 rows over a span of up to 4096 of k, and their scales. Each
-// consumer warp keeps its 256 of k of all tokens in registers, multiplies its part of a slot with
-// them, and leaves its sums in the place of those codes. A finisher warp adds them up and frees the
-// slot. The tokens come through the ring too, four to a slot, ahead of the rows that they meet.
+// Shapes: up to 16 tokens at a time, dense or grouped.
+// Layout: the ring is a circular buffer of pipeline stages in shared memory, here called slots. A
+//   slot holds 16 weight rows and their scales over a span of up to 4096 of k. The tokens come
+//   through the ring too, four to a slot, ahead of the rows that they are multiplied with.
+// Work split: each block is persistent, and takes an equal share of the tiles (runs.cuh). One
+//   producer warp fills the slots. The consumer warps split k: each keeps 256 of k of all tokens in
+//   registers, and writes its partial sums over the codes that it has just read. A finisher warp
+//   then adds those up, frees the slot and runs the epilogue.
+// Limit: memory bandwidth, which is highest when whole rows are read in order.
 #include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
@@ -38,8 +42,8 @@ struct Parameters {
   Product p;
 };
 
-// Where a block's n-th load passes through shared memory. Every lane arrives on the barriers for
-// itself, since racecheck cannot follow one that stands for its warp.
+// The slot that a block's n-th load goes to. Every lane arrives on the barriers for itself, since
+// racecheck cannot follow one lane that arrives for its whole warp.
 struct Slot {
   uint32_t index, parity, data, full, used, empty;
 
@@ -117,8 +121,8 @@ FP4_DEVICE void produce(const Parameters& in, const Run& run, uint32_t shared) {
     if (is_elected()) arrive_expecting(slot.full, bulk_bytes);
   };
 
-  // Blocks that all ask for the same tokens at once queue at a few of L2's slices. Taking turns
-  // delays the first product, which only a long run makes up for.
+  // Blocks that all load the same tokens at once queue at a few of L2's slices. Starting at
+  // different tokens avoids that but delays the first mma, so it pays only in a long run.
   constexpr int kMostLoads = kSkinnyTile.tokens / kSkinnySlotTokens;
   const int turn = run.tiles > 4 ? blockIdx.x : 0;
 #pragma unroll 1
@@ -195,7 +199,8 @@ FP4_DEVICE void consume(const Parameters& in, const Run& run, uint32_t shared, i
   Pair x[2][kTokenTiles][kPiece / 2];
   read_tokens(in, run, shared, k, x);
 
-  // A slot always goes to the same team.
+  // If k needs only some of the consumer warps, they form several teams that each cover k. A slot
+  // always goes to the same team.
   int tile = in.teams.remainder(team + (run.first_load + run.token_loads) * (teams - 1));
   const uint32_t own_codes = materialize(own_row * in.code_pitch + k / 2);
   const uint32_t own_scales =
@@ -224,7 +229,7 @@ FP4_DEVICE void consume(const Parameters& in, const Run& run, uint32_t shared, i
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < kTokenTiles; ++j) store_shared(slot.sums(in, k_warp, j), sums[j]);
-    // One team stands for all.
+    // The barrier expects every team, so the team that used the slot arrives for all of them.
 #pragma unroll 1
     for (int i = 0; i < teams; ++i) arrive(slot.used);
   }

@@ -1,9 +1,12 @@
-// Weights decoded to bfloat16 in registers, times any kind of x. With few tokens memory is the
-// limit; from about 64 on, the tensor cores.
+// Hopper's wgmma GEMM for any kind of x. Weights are dequantised to bfloat16 in registers.
 //
-// A first pass writes x as bfloat16, in the order of k that suits the decoder: lane t of a quad
-// takes piece t of a stage whole, with its own scales, and no byte of it has to move. That saves
-// a quarter of the instructions, and the pass costs about 2 us.
+// Shapes: dense or grouped, with k a multiple of 32.
+// Layout: a first pass writes x as bfloat16, with k permuted into the order that is cheapest to
+//   unpack. Lane t of a quad then takes the whole of piece t (32 consecutive elements) of a
+//   pipeline stage, with its own scales, and permutes no bytes. That saves a quarter of the
+//   unpacking instructions, and the pass costs about 2 us.
+// Work split: see pipeline.cuh.
+// Limit: memory bandwidth with few tokens, and the tensor cores from about 64 tokens on.
 #include "cuda/common/activations.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -13,7 +16,7 @@ namespace sm90 {
 namespace {
 
 struct WordOrderCodes : OwnPieces {
-  // A word fills two steps.
+  // One word of codes supplies two wgmma steps.
   template <Format kFormat, int kBatch>
   FP4_DEVICE void decode(const PieceScales<kFormat>& scales, int first_step,
                          uint32_t (&a)[kBatch][4]) const {
@@ -34,8 +37,8 @@ struct WordOrderCodes : OwnPieces {
 constexpr int kPassThreads = 64;
 constexpr int kStageBytes = 2 * kWgmmaStageK;
 
-// Each quad converts one stage of one token. The parts of eight tokens follow each other. With
-// 32 registers, a block can start beside one of the product before it.
+// Each quad converts one stage of one token. The parts of eight tokens follow each other. With 32
+// registers a thread, a block can start while a block of the previous GEMM is still resident.
 template <Format kFormat, Source kSource>
 __global__ void __maxnreg__(is_heavy(kSource) ? 64 : 32)
     reorder_kernel(const __grid_constant__ Product p, Divisor stages, Divisor tokens, int parts,
@@ -46,7 +49,7 @@ __global__ void __maxnreg__(is_heavy(kSource) ? 64 : 32)
   const int64_t row =
       (slice * round_up(tokens.value, 8) + token / 8 * 8) * int64_t(parts) + token % 8;
   const int first_k = stage * kWgmmaStageK + threadIdx.x % 4 * kPiece;
-  // If x is not in L2, its loads would queue behind the product's first prefetches.
+  // If x is not in L2, its loads would queue behind the GEMM's first prefetches.
   prefetch_to_l2_if(slice < slices_of_x(p) && first_k < p.k,
                     p.x.row(slice, token) + first_k / 8 * bits_per_element(p.x.dtype));
   wait_for_previous_kernel();

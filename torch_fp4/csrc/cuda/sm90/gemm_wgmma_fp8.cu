@@ -1,11 +1,15 @@
-// MXFP4 weights times MXFP4 or FP8 tokens on the FP8 tensor cores, which are the limit.
+// MXFP4 weights times MXFP4 or FP8 x, on Hopper's FP8 tensor cores.
 //
-// An MXFP4 value is exact in E5M2 once its scale is taken relative to the largest in its row. A
-// first pass finds those largest scales and moves them into the global scales. It writes how far
-// each block drops below them, and x in the order of k that lets a lane decode whole blocks.
+// Shapes: dense GEMMs with k a multiple of 32. It is meant for many tokens.
+// Layout: an MXFP4 value is exact in E5M2 once its scale is taken relative to the largest in its
+//   row. A first pass finds those largest scales and folds them into the global scales. For each
+//   block of the weight it writes a drop: how many binades its scale lies below the largest. It
+//   also writes x as FP8, with k permuted so that a lane can unpack whole blocks.
+// Work split: see pipeline.cuh.
+// Limit: the FP8 tensor cores.
 //
-// The FP8 tensor cores keep only some 14 bits of a running sum, so the main loop adds their sums
-// into float32 at short intervals.
+// Those tensor cores keep only about 14 bits of an accumulator, so the main loop adds it to a
+// float32 total at short intervals.
 #include "cuda/common/activations.cuh"
 #include "cuda/kernels.cuh"
 #include "cuda/sm90/pipeline.cuh"
@@ -24,7 +28,8 @@ constexpr int kLargestDrop = 26;
 class BlockTable {
  public:
   BlockTable() = default;
-  // `drop` is how many binades the block's scale lies below the row's largest.
+  // `drop` is how many binades the block's scale lies below the row's largest. Beyond kLargestDrop
+  // the block becomes zeros.
   FP4_DEVICE explicit BlockTable(uint32_t drop) {
     constexpr uint32_t kLowBinade = 0x04040400, kHighBinade = 0x04040404;
     low_ = drop > kLargestDrop ? 0 : 0x3E3C3800 + kTopScaleLog2 * kLowBinade - drop * kLowBinade;
@@ -44,7 +49,8 @@ class BlockTable {
   uint32_t low_, high_;
 };
 
-// Every block's drop as a byte, [slices, stages, rows, 4], so that a tile's stage is one run.
+// Every block's drop as a byte, in [slices, stages, rows, 4], so that a tile's drops for one stage
+// are contiguous.
 struct Drops {
   uint32_t* words;
   int stages, rows;  // rows are padded to whole blocks of the first pass
@@ -236,7 +242,7 @@ class TableDecoder {
     tables_[0] = BlockTable(drops_[0]), tables_[1] = BlockTable(drops_[1]);
   }
 
-  // A word fills one step.
+  // One word of codes supplies one wgmma step.
   template <int kBatch>
   FP4_DEVICE void operator()(int first_step, uint32_t (&a)[kBatch][4]) {
 #pragma unroll

@@ -1,5 +1,5 @@
-// What a consumer warpgroup does: it decodes 64 weight rows in registers, stage by stage, and
-// multiplies them with all the tile's tokens.
+// The main loop of a consumer warpgroup. For each pipeline stage, it unpacks 64 weight rows in
+// registers and multiplies them with all the tile's tokens.
 #pragma once
 
 #include "cuda/sm90/ring.cuh"
@@ -8,9 +8,9 @@
 
 namespace fp4::cuda::sm90 {
 
-// Multiplies this team's stages from `first` to before `end`; with kOverwrite the sums start
-// afresh. The decoder can `begin(i)` stage i, `load(codes)` it, and then fill the fragments of
-// kBatch steps.
+// Multiplies this team's stages in [first, end). With kOverwrite, the accumulators start from zero.
+// `decoder` unpacks the weights: `begin(i)` starts stage i, `load(codes)` reads its codes, and
+// calling it fills the A fragments of kBatch wgmma steps.
 template <Tokens kType, int kBatch, bool kOverwrite, class S, class Decoder, int kFragments>
 FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder& decoder,
                                 float (&sums)[kFragments][4]) {
@@ -18,7 +18,8 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder
   static_assert(kSteps >= 2 * kBatch, "one batch is decoded while the one before it multiplies");
   // FP8 stages are so short that a warp must not wait for shared memory.
   constexpr bool kLoadsAhead = kType != Tokens::bfloat16;
-  // A team with only two stages must free one at once, or it would be refilled too late.
+  // With only two pipeline stages, a team waits for its wgmmas at the end of each stage, so that
+  // the producer can refill that buffer in time.
   constexpr bool kDrains = S::kStages == 2 * S::kTeams;
   uint32_t ticket = 0, next_ticket, next_stage;
   const auto load_next = [&] {
@@ -55,8 +56,9 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder
   if (!kDrains) ring.release(ticket, first < end);
 }
 
-// Four steps at a time where registers allow it. The assembler holds each loop's last batch in
-// registers throughout the kernel, so of a grouped kernel's loops only the likeliest gets four.
+// Unpacks four wgmma steps at a time where registers allow it. ptxas keeps each loop's last batch
+// in registers throughout the kernel. So in a grouped kernel, which has several loops, only the one
+// most likely to run gets four.
 template <class S>
 constexpr int batch_for(int fragments) {
   const int likeliest = S::kGrouped && S::kTokens <= 64 ? S::kStripTokens / 8 : S::kFragments;
@@ -64,7 +66,8 @@ constexpr int batch_for(int fragments) {
   return fragments == likeliest && S::kConsumerRegisters - 4 * fragments >= needed ? 4 : 2;
 }
 
-// The bfloat16 kernels. They differ in `Codes`, which loads and decodes a lane's part of a stage.
+// The `Math` policy of the bfloat16 kernels. They differ in `Codes`, which loads and unpacks a
+// lane's part of a stage.
 template <Format kFormat, class TileShape, class Codes>
 class Bfloat16Math {
  public:

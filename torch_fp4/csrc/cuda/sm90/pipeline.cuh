@@ -1,9 +1,11 @@
-// The frame of the wgmma kernels; a `Math` policy supplies the consumers' loop.
+// The warp-specialised pipeline of the wgmma kernels. A `Math` policy supplies the main loop.
 //
-// Producer threads fill a ring of stages by TMA, and consumer warpgroups empty it. Where tiles
-// are many, blocks are persistent and go in pairs that copy each token once for both. Where they
-// are too few to fill the card, teams of a block and blocks of a cluster split a tile along k.
-// A grouped product has persistent blocks that work alone.
+// Layout: producer threads fill the pipeline stages in shared memory by TMA (ring.cuh). Consumer
+//   warpgroups unpack the weights into registers and issue the wgmmas.
+// Work split: with many tiles, blocks are persistent and form clusters of two, which multicast each
+//   token to both. With too few tiles to fill the GPU, split-K is used at two levels: among a
+//   cluster's blocks, and among a block's teams. A team is a set of warpgroups that covers the
+//   tile's rows. A grouped GEMM has persistent blocks and no clusters.
 #pragma once
 
 #include "cuda/sm90/main_loop.cuh"
@@ -35,8 +37,8 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_firs
   const int own_tokens = shares ? rank_in_cluster() * (tokens / 2) : 0;
 #pragma unroll 1
   for (int i = work.first_stage + team; i < work.end_stage; i += S::kTeams) {
-    // A first stage with many tokens travels alone. Others behind it would hold up the first
-    // stages of the blocks that start late.
+    // If the first stage has many tokens, the second waits until it has arrived. More requests
+    // would delay the first stages of the blocks that start late.
     const bool waits =
         2 * S::kTokens > S::kRows && is_first && i == work.first_stage + team + S::kTeams;
     uint32_t barrier;
@@ -61,7 +63,7 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_firs
   }
 }
 
-// A warp's work, of which one lane does most.
+// Runs in one producer warp. An elected lane issues the copies.
 template <class S, class In>
 FP4_DEVICE void produce(const In& in, uint32_t shared, int team) {
   RingWriter<S> ring(shared, team);
@@ -80,7 +82,8 @@ FP4_DEVICE void produce(const In& in, uint32_t shared, int team) {
   let_next_kernel_start();
 }
 
-// Adds up the parts of x. The results come first; returns how many there are.
+// Adds up the accumulators of x's bfloat16 parts. The totals end up in the first fragments, and it
+// returns their number.
 template <int kCount>
 FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts_log2) {
   int count = kCount;
@@ -93,8 +96,8 @@ FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts_log2) {
   return count;
 }
 
-// Each number of strips has a main loop and an epilogue of its own. If they shared their sums, the
-// assembler would run the wgmmas one by one.
+// Each number of strips has its own main loop and epilogue. If they shared their accumulators,
+// ptxas would serialise the wgmmas.
 template <class Math, int kStrips = 1, class S = typename Math::S>
 FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, const Work& work,
                               RingReader<S>& ring, uint32_t shared) {
@@ -155,8 +158,8 @@ struct TokenRows {
   int parts = 1;
 };
 
-// A multiple of the teams. A short product starts sooner if its first stages have memory to
-// themselves.
+// Returns a multiple of the number of teams. A short GEMM starts sooner if its first stages do not
+// compete with later ones for memory bandwidth.
 template <class S>
 int stages_in_flight(const Product& p, const Plan& plan) {
   if (S::kTeams == 1) return ceil_div(kBytesInFlight, S::kRows * kCodeBoxBytes);

@@ -1,5 +1,6 @@
-// Adds up the sums of a block's teams and of a cluster's blocks, in a fixed order. Both steps go
-// through the ring, which is idle by then.
+// The split-K reduction of the wgmma kernels: first among a block's teams of warpgroups, then among
+// a cluster's blocks, each in a fixed order. Both steps reuse the pipeline's buffers, which are
+// idle by then.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -10,8 +11,9 @@ namespace fp4::cuda::sm90 {
 
 constexpr int kFragmentBytes = 4 * sizeof(float);
 
-// Team j ends up with the j-th share of the fragments, if there is one. A team leaves the other
-// shares in its own first stage, so that it need not wait for the slowest to do so.
+// A reduce-scatter: team j ends up with the j-th share of the fragments, if there is one. A team
+// writes the other shares into its own first stage, so it can do that without waiting for the
+// slowest team.
 template <class S, int kShare>
 FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared,
                           float (&share)[kShare][4]) {
@@ -43,8 +45,9 @@ FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared
   }
 }
 
-// The same warp of every block deals its fragments round the blocks, and each stores what it is
-// dealt. The copies report to an mbarrier: a fence across the cluster would cost a microsecond.
+// A reduce-scatter among the same warp of every block. Fragments are dealt to the blocks
+// round-robin, a hand of kHand at a time, and each block adds up and stores those that it receives.
+// The copies signal an mbarrier, since a fence across the cluster would cost a microsecond.
 template <class S, int kCount>
 FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, uint32_t shared,
                                      const Divisor& blocks,
@@ -59,7 +62,7 @@ FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, 
     return shared + kInbox + threadIdx.x * kFragmentBytes +
            ((round * blocks.value + source) * kHand + i) * kSlotBytes;
   };
-  // Hand h goes to block h + warp, round and round.
+  // Hand h goes to block (h + warp) % blocks.
   const int hands = ceil_div(count, kHand),
             first_own = blocks.remainder(rank + warp * (blocks.value - 1));
   const int rounds = blocks.quotient(hands - first_own + blocks.value - 1);

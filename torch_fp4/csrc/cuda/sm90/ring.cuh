@@ -1,5 +1,6 @@
-// The shape of a wgmma block, and the ring of stages in its shared memory. A stage is 128 of k:
-// the tile's tokens as the tensor cores read them, then its codes as the checkpoint has them.
+// The shape of a wgmma block, and its ring: the circular buffer of pipeline stages in shared
+// memory. A stage covers 128 of k, or 64 with FP8 weights. It holds the tile's tokens, swizzled for
+// wgmma, and then the weight's codes as the checkpoint stores them.
 #pragma once
 
 #include <algorithm>
@@ -18,10 +19,12 @@ struct Shape {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens;
   static constexpr int kFragments = kTokens / 8;
   static constexpr bool kGrouped = kIsGrouped;
-  // A group's last tile copies and multiplies only one or two strips, if those hold its tokens.
+  // A strip is a quarter of a grouped tile's tokens. A group's last tile copies and multiplies only
+  // one or two strips, if those hold all its tokens.
   static constexpr int kStrips = kGrouped ? 4 : 1, kStripTokens = kTokens / kStrips;
   static constexpr int kMaxSplit = wgmma_max_split({kRows, kTokens});
-  // A team has a warpgroup for every 64 rows. Teams take turns along k.
+  // A team is a set of consumer warpgroups that covers the tile's rows, with 64 rows for each
+  // warpgroup. A block's teams split k, taking stages in turn.
   static constexpr int kTeamThreads = kRows / kGroupRows * kGroupThreads;
   static constexpr int kTeams = wgmma_teams({kRows, kTokens});
   static constexpr int kGroups = kTeams * kRows / kGroupRows;
@@ -39,7 +42,8 @@ struct Shape {
   static constexpr int kScalesOffset = kCodesOffset + kRows * kCodeBoxBytes;
   static constexpr int kScaleBytes = kKernel == Kernel::wgmma_fp8 ? 4 * kRows : 0;
   static constexpr int kStageBytes = round_up(kScalesOffset + kScaleBytes, 1024);
-  // Other scales pass through L1, which gets what shared memory leaves: 60 KB, or 28 at a pinch.
+  // Other scales pass through L1, which gets what shared memory leaves. That is 60 KB, or 28 KB if
+  // four stages would not fit otherwise.
   static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
   static constexpr int kStages = std::min(kRoom / kStageBytes, 12) / kTeams * kTeams;
   static constexpr int kRingBytes = kStages * kStageBytes;
@@ -59,7 +63,7 @@ struct Shape {
     return kTeams == 1 ? 0 : warp_uniform(threadIdx.x / kTeamThreads);
   }
 
-  // The first of the two neighbouring rows of the tile that a consumer lane decodes.
+  // The first of the two neighbouring rows of the tile that a consumer lane unpacks.
   static FP4_DEVICE uint32_t own_row() {
     return threadIdx.x % kTeamThreads / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 * 2;
   }
@@ -70,7 +74,7 @@ FP4_DEVICE uint4 load_codes(uint32_t codes, int row, int piece) {
   return load_shared((codes ^ 16 * piece) + row * kCodeBoxBytes);
 }
 
-// A lane's piece of both its rows, for decoders that take it word by word through a stage.
+// A lane's piece of both its rows, for kernels that unpack it word by word during a stage.
 class OwnPieces {
  public:
   FP4_DEVICE void load(uint32_t codes) {
@@ -82,15 +86,15 @@ class OwnPieces {
   uint4 rows_[2];
 };
 
-// A stage is empty once `sharers` blocks, which copy tokens into each other's rings, have read it.
-// A warp sets up its barriers one by one, and slowly, so all warps help.
+// A stage is empty once all `sharers` blocks have read it, since they multicast tokens into each
+// other's rings. One warp would initialise the barriers slowly, one by one, so all warps help.
 template <class S>
-FP4_DEVICE void init_barriers(uint32_t shared, int warp, int sharers) {
+FP4_DEVICE void init_barriers(uint32_t shared, int warp, int sharers, int producers = 1) {
   constexpr int kConsumerWarps = S::kConsumers / kWarpSize;
   static_assert(S::kStages <= S::kThreads / kWarpSize);
   if (!is_elected()) return;
   if (warp < S::kStages) {
-    init_barrier(shared + S::kRingBytes + 16 * warp, 1);
+    init_barrier(shared + S::kRingBytes + 16 * warp, producers);
     init_barrier(shared + S::kRingBytes + 16 * warp + 8, sharers * kConsumerWarps / S::kTeams);
   }
   if (warp < kConsumerWarps) init_barrier(shared + S::kInboxBarriers + 8 * warp, 1);
@@ -121,8 +125,8 @@ class RingWriter : RingCursor<S> {
  public:
   FP4_DEVICE RingWriter(uint32_t shared, int team) : RingCursor<S>(shared, team) {}
 
-  // Returns the stage to fill with so many tokens, and the barrier for its copies. Before that, the
-  // stage `in_flight` slots back must have arrived.
+  // Returns the next stage, to be filled with `tokens` tokens, and the barrier for its copies. It
+  // first waits until the stage `in_flight` slots earlier has arrived.
   FP4_DEVICE uint32_t claim(int tokens, int in_flight, uint32_t& barrier) {
     if (in_flight < S::kStages) {
       const int earlier = this->slot_ - in_flight;

@@ -1,5 +1,6 @@
-// The skinny kernel's schedule. Tiles of 16 weight rows stand in one line, once for every tile of
-// tokens, and each block takes an equal stretch of that line.
+// The skinny kernel's schedule. Tiles of 16 weight rows are numbered in one sequence, which covers
+// the rows once for each tile of tokens. Each block takes an equal, contiguous range of that
+// sequence, and divides it into runs.
 #pragma once
 
 #include "cuda/common/divisor.cuh"
@@ -8,11 +9,11 @@
 
 namespace fp4::cuda::sm90 {
 
-// Neighbouring tiles of rows that meet the same tokens, over one span of k.
+// A run is consecutive tiles of rows that are multiplied with the same tokens, over one span of k.
 struct Run {
   Group group;
   int first_token, first_row, tiles, tokens, first_k;
-  // The ring gets the tokens, and then the tiles.
+  // The producer loads the tokens first, and then the tiles.
   int first_load, token_loads;
 };
 

@@ -1,5 +1,5 @@
-// The weight's block scales on their way to the consumers. They bypass the ring, whose copies
-// would need rows that are 16-byte aligned, and come by plain loads one stage ahead.
+// Loads the weight's block scales for the consumer warpgroups. TMA would need rows that are 16-byte
+// aligned, so the scales bypass shared memory. They come by plain loads, one pipeline stage ahead.
 #pragma once
 
 #include "core/problem.h"
@@ -8,7 +8,7 @@
 
 namespace fp4::cuda::sm90 {
 
-// Any scale layout as a few distances, so that the kernel has no branch on it.
+// Describes any scale layout by a few byte offsets, so that the kernel does not branch on it.
 struct ScaleSteps {
   int64_t next_row;  // from an even row
   uint32_t one_piece, two_pieces, one_stage, two_stages;
@@ -31,7 +31,7 @@ class ScaleStream {
  public:
   // Only prefetches, so it may run before the previous kernel is done.
   FP4_DEVICE ScaleStream(const Product& p, const ScaleSteps& steps, const Work& work)
-      : steps_(steps),
+      : steps_(&steps),
         end_stage_(min(work.end_stage, int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
     const uint32_t last = p.n - 1, row = min(work.first_row + S::own_row(), last & ~1);
     const int first = work.first_stage + S::team();
@@ -45,12 +45,12 @@ class ScaleStream {
   }
 
   // To be called for each of the team's stages in turn. Past the end of k, where the codes are
-  // zeros, the last scales stay: padding may hold NaN.
+  // zeros, it keeps the last scales, because the padding may hold NaN.
   FP4_DEVICE void request(int stage) {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       load_if<kScalesPerPiece<kFormat>>(stage < end_stage_, rows_[row], bytes[row]);
-    if ((stage & steps_.sector_mask) == 0) prefetch(stage, kPrefetchStages);
+    if ((stage & steps_->sector_mask) == 0) prefetch(stage, kPrefetchStages);
     const uint32_t step = distance(stage, S::kTeams);
     rows_[0] += step, rows_[1] += step;
   }
@@ -61,8 +61,8 @@ class ScaleStream {
   static constexpr int kPrefetchStages = 8;
 
   FP4_DEVICE uint32_t distance(uint32_t from, uint32_t stages) const {
-    const uint32_t odd_step = from % 2 ? steps_.two_stages - steps_.one_stage : steps_.one_stage;
-    return stages / 2 * steps_.two_stages + stages % 2 * odd_step;
+    const uint32_t odd_step = from % 2 ? steps_->two_stages - steps_->one_stage : steps_->one_stage;
+    return stages / 2 * steps_->two_stages + stages % 2 * odd_step;
   }
 
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
@@ -71,7 +71,7 @@ class ScaleStream {
                       (threadIdx.x % 2 ? rows_[1] : rows_[0]) + distance(stage, ahead));
   }
 
-  const ScaleSteps& steps_;
+  const ScaleSteps* steps_;
   int end_stage_;
   const uint8_t* rows_[2];
 };

@@ -1,4 +1,5 @@
-// Which block works on which tile, and on which part of k.
+// The tile scheduler of the wgmma kernels: which block works on which tile, and on which range of
+// k.
 #pragma once
 
 #include "cuda/common/divisor.cuh"
@@ -7,18 +8,19 @@
 
 namespace fp4::cuda::sm90 {
 
-// What one block does for one tile. Tokens are counted in parts here, and whole in `group`.
+// What one block does for one tile. Each bfloat16 part of x counts as a token here, except in
+// `group`.
 struct Work {
   Group group;
-  int first_own_row, first_row;  // the last tile moves back, over rows that are not its own
+  int first_own_row, first_row;  // the last tile is shifted back, and overlaps the previous one
   int first_token, strips, first_stage, end_stage;
 
   FP4_DEVICE int slice() const { return group.slice; }
 };
 
-// A cluster's blocks either split a tile along k, or take neighbouring rows and share their tokens.
-// Tiles keep within their operands: TMA fills a row past the end several times slower than it
-// copies one.
+// A cluster's blocks either split a tile along k, or take neighbouring rows and multicast their
+// tokens. Tiles stay within their operands, because TMA zero-fills an out-of-bounds row several
+// times more slowly than it copies one.
 class Schedule {
  public:
   Schedule(const Product& p, int64_t token_rows, int parts, const Plan& plan)
@@ -92,13 +94,15 @@ class Schedule {
       token_tiles.zero_rest(blockIdx.x * S::kConsumers + threadIdx.x, gridDim.x * S::kConsumers);
   }
 
-  // The same for all tiles. What a tile leaves unused holds stale bytes, whose sums are dropped.
+  // The number of tokens in each tile. A tile's unused rows hold stale bytes, whose sums are
+  // dropped.
   static int share_of_tokens(int64_t token_rows, int parts, const Plan& plan) {
     const int step = std::max(plan.share_x ? 16 : 1, parts > 1 ? 8 * parts : 1);
     return round_up(ceil_div(token_rows, ceil_div(token_rows, plan.tile.tokens)), step);
   }
 
-  // Blocks that run together share a panel of tokens and a run of rows, so both stay in L2.
+  // Blocks that run at the same time share a panel of token tiles and a range of weight rows, so
+  // both stay in L2.
   static int panel_width(int64_t token_tiles, const Plan& plan) {
     int width = std::min<int64_t>(
         (plan.kernel == Kernel::wgmma_fp8 ? 2048 : 1024) / plan.tile.tokens, token_tiles);

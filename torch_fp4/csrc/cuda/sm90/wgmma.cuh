@@ -1,4 +1,5 @@
-// The wgmma instructions, with the weights as the register operand and x in shared memory.
+// Wrappers of the wgmma instructions. The weights are the A operand, in registers, and x is the B
+// operand, in shared memory.
 #pragma once
 
 #include "cuda/common/ptx.cuh"
@@ -21,7 +22,7 @@ FP4_DEVICE uint64_t describe_tokens(uint32_t stage, uint32_t offset) {
   return kSwizzle128 | kEightRowStride | ((stage & 0x3FFFF) / 16 + offset / 16);
 }
 
-// The B operand's type. Weights are bfloat16 beside bfloat16, and E5M2 beside either FP8 type.
+// The B operand's type. The weights are bfloat16 if it is bfloat16, and otherwise E5M2.
 enum class Tokens { bfloat16, e4m3, e5m2 };
 
 // sums[64 x 8 * kCount] = a[64 x 32 bytes] * b + (accumulate ? sums : 0), in mma's fragment

@@ -1,12 +1,13 @@
-// Codes and floats to bfloat16, with nothing lost: a code times its scale has at most six
-// significant bits, and any other x is a sum of up to three bfloat16 values.
+// Converts FP4 codes and floats to bfloat16 with no loss. A code times its scale has at most six
+// significant bits, so it fits in one bfloat16. Any other x is the sum of up to three bfloat16
+// values, called its parts.
 #pragma once
 
 #include "hip/common/pieces.h"
 
 namespace fp4::hip {
 
-// Cuts two floats to bfloat16.
+// Truncates two floats to bfloat16.
 FP4_DEVICE uint32_t upper_halves(float first, float second) {
   return permute_bytes(bit_cast<uint32_t>(first), bit_cast<uint32_t>(second), 0x07060302);
 }
@@ -15,13 +16,13 @@ FP4_DEVICE uint32_t upper_halves(float first, float second) {
 template <Format kFormat>
 FP4_DEVICE float scale_value(uint8_t scale) {
   if constexpr (kFormat == Format::nvfp4) return to_float<Dtype::e4m3>(scale);
-  // The top bit of the mantissa makes 2^-127 of the lowest exponent, and NaN of the highest.
+  // Setting the top mantissa bit turns the lowest exponent into 2^-127, and the highest into NaN.
   return bit_cast<float>(uint32_t(scale) << 23 | (uint8_t(scale + 1) < 2) << 22);
 }
 
 #if defined(__gfx950__)
 
-// Decodes the words of one block.
+// Dequantises the words of one block.
 template <Format kFormat>
 class BlockDecoder {
  public:
@@ -47,7 +48,8 @@ class BlockDecoder {
 
 #else
 
-// Decodes the words of one block by looking up its eight scaled magnitudes, a byte at a time.
+// Dequantises the words of one block with a table of its eight scaled magnitudes. The low and high
+// bytes are looked up separately.
 template <Format kFormat>
 class BlockDecoder {
  public:
@@ -98,7 +100,8 @@ FP4_DEVICE Bfloat16Piece decode_piece(const PackedPiece& piece) {
   return result;
 }
 
-// What is left of each value once `part` bfloat16 values are taken off, cut to bfloat16.
+// Part number `part` of each value: what remains after subtracting the earlier parts, truncated to
+// bfloat16.
 FP4_DEVICE Bfloat16Piece bfloat16_part(FloatPiece piece, int part) {
   for (int taken = 0; taken < part; ++taken) {
 #pragma unroll

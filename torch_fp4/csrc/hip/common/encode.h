@@ -1,4 +1,4 @@
-// Quantises a piece to the bytes that core/quantize.h defines.
+// Quantises a piece (32 consecutive elements) to the bytes that core/quantize.h defines.
 #pragma once
 
 #include "core/search.h"
@@ -17,8 +17,8 @@ FP4_DEVICE uint32_t convert_word(Values values, uint32_t scale) {
   return insert_codes<3>(codes, values, scale);
 }
 
-// MXFP4 by the default rule, without leaving bfloat16. For products only: a NaN block may keep
-// codes, and one of subnormals may become zero.
+// Quantises to MXFP4 by the default rule, without leaving bfloat16. It is only for use inside a
+// GEMM: a NaN block may keep nonzero codes, and a block of subnormals may become zero.
 FP4_DEVICE PackedPiece quantize_for_product(const Bfloat16Piece& x) {
   using Halves = uint16_t __attribute__((vector_size(16)));
   Halves largest = {};

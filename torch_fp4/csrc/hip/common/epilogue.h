@@ -1,5 +1,5 @@
-// From sums to results, four neighbours at a time: global scales, bias, gate or residual, and one
-// rounding.
+// The shared epilogue, for four neighbouring columns at a time. It applies the global scales, the
+// bias, and a gate or a residual to the accumulators, and then rounds once to the output type.
 #pragma once
 
 #include "hip/common/pieces.h"
@@ -48,7 +48,7 @@ class Epilogue {
     p_.out = {partials, Dtype::float32, p.m * p_.n, p_.n, 1};
   }
 
-  // What four weight rows add to the results of every token.
+  // The global scales and biases of four weight rows, which are the same for every token.
   struct Columns {
     int64_t slice, first;
     Floats scale, bias;

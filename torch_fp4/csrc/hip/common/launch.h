@@ -1,4 +1,5 @@
-// The host side of a launch, and the frame of the kernels that give each thread a cell of a row.
+// The host side of a kernel launch. Simple kernels use `Cells`, a [slices, rows, per_row] index
+// space in which each thread gets one cell.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,6 @@
-// Loads a piece of a row. There is no branch for a row's end: what lies beyond it reads as a
-// repeat of the last elements. So no padding is touched, and a NaN stays in its own row.
+// Loads a piece (32 consecutive elements) of a row. Addresses past the row's end are clamped, so
+// they repeat its last elements. That needs no branch, reads no padding, and keeps a NaN within its
+// own row.
 #pragma once
 
 #include <type_traits>
@@ -8,7 +9,7 @@
 
 namespace fp4::hip {
 
-// A word of codes holds this many, and so do four words of bfloat16.
+// The elements in one 32-bit word of codes. As bfloat16 they take four words.
 constexpr int kWordK = 8;
 constexpr int kPieceWords = kPieceK / kWordK;
 

@@ -1,4 +1,5 @@
-// The instructions that the kernels need by name. Those that gfx942 lacks are behind __gfx950__.
+// Thin wrappers of the AMD instructions that the kernels use. Those that gfx942 lacks are behind
+// __gfx950__.
 #pragma once
 
 #include <hip/hip_runtime.h>
@@ -75,7 +76,8 @@ FP4_DEVICE void pin(Floats& sums) { asm volatile("" : "+v"(sums)); }
 #endif
 constexpr int kWaveCopyBytes = kWaveSize * FP4_LANE_COPY_BYTES;
 
-// Starts to copy kWaveCopyBytes into LDS, past the registers. All lanes pass the same addresses.
+// Starts to copy kWaveCopyBytes straight into LDS, bypassing the registers. All lanes pass the same
+// addresses.
 FP4_DEVICE void start_copy(const void* from, void* to) {
   using Global = __attribute__((address_space(1))) void*;
   using Local = __attribute__((address_space(3))) void*;

@@ -1,5 +1,6 @@
-// The two ways for a stage of x to reach LDS. `start` issues the loads; `finish`, which comes after
-// the previous stage's arithmetic, leaves this wave's share in place.
+// The two ways to load a pipeline stage of x into LDS: converting it in registers, or copying what
+// the staging pass has prepared. `start` issues the loads. `finish` is called after the previous
+// stage's MFMAs, and returns once this wave's share is in LDS.
 #pragma once
 
 #include <type_traits>
@@ -62,7 +63,7 @@ class CopyingFeed {
 
   FP4_DEVICE void start(uint32_t stage, Image* to) const {
     constexpr int kShare = round_up(kBytes / kBlockWaves, kWaveCopyBytes);
-    // The last wave's share may overlap the one before, which spares it a mask.
+    // The last wave's share may overlap the one before, so that it needs no lane mask.
     const int first = std::min(wave() * kShare, kBytes - kShare);
     const char* source = reinterpret_cast<const char*>(stages_ + stage) + first;
     char* target = reinterpret_cast<char*>(to) + first;

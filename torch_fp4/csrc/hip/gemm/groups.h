@@ -1,5 +1,6 @@
-// Which rows of x a tile of tokens holds. In a grouped product only the device knows: each group
-// is cut into tiles of its own, so an empty one has none, and they are numbered without gaps.
+// Finds the rows of x that a tile of tokens holds. In a grouped GEMM that depends on offsets in
+// device memory. Each group is tiled separately, so an empty group has no tile, and the tiles of
+// all groups are numbered consecutively.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +22,8 @@ FP4_DEVICE Tokens tokens_between(uint32_t slice, int64_t first, int64_t end, int
   return {slice, int(std::clamp<int64_t>(end - first, 0, tile_size)), first};
 }
 
-// The whole wave must call it, with one `tile`. A lane takes a group, 64 at a time.
+// The whole wave must call it, with the same `tile`. It scans 64 groups at a time, one for each
+// lane.
 FP4_DEVICE Tokens find_in_groups(const Product& p, uint32_t tile, int tile_size) {
   const auto larger = [](uint32_t a, uint32_t b) { return std::max(a, b); };
   const auto sum = [](uint32_t a, uint32_t b) { return a + b; };

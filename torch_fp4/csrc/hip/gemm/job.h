@@ -1,4 +1,4 @@
-// What a launch of the GEMM family is given, and which part of it a block takes.
+// The arguments of a GEMM launch, and the mapping from a block to its tile and its range of k.
 #pragma once
 
 #include "hip/common/epilogue.h"
@@ -14,8 +14,8 @@ struct Job {
   Epilogue epilogue;
 };
 
-// The hardware deals blocks to the chiplets in turn, and each chiplet has an L2 cache of its own.
-// This numbering gives each a run of neighbours instead.
+// The hardware assigns blocks to the chiplets round-robin, and each chiplet has its own L2 cache.
+// This renumbering gives each chiplet a contiguous range of tiles instead.
 FP4_DEVICE uint32_t number_by_chiplet(uint32_t block, uint32_t blocks) {
   const uint32_t chiplet = block % kChiplets;
   return chiplet * (blocks / kChiplets) + std::min(chiplet, blocks % kChiplets) + block / kChiplets;
@@ -39,7 +39,8 @@ FP4_DEVICE Place find_place(const Job& job, int tile_tokens) {
   place.first_stage = share % job.k_split * job.stages_per_block;
   place.end_stage = std::min(place.first_stage + job.stages_per_block, job.stages);
 
-  // Neighbours walk along a band of token tiles, and so share both x and w.
+  // Consecutive blocks go through a band of token tiles before the next rows, and so share both x
+  // and w in L2.
   const uint32_t band = grouped ? 1 : 8;
   const uint32_t band_start = tile / job.row_tiles / band * band;
   const uint32_t band_width = std::min(job.token_tiles - band_start, band);

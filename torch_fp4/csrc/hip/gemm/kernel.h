@@ -1,10 +1,14 @@
-// The GEMM family: any m, n and k, on either matrix unit. gemv is its case of one token.
-// Groups change only where a block finds its tokens, and a gate only the rows' order and the end.
+// The template of all AMD GEMMs, for either the scaled or the bfloat16 MFMA. It has been compiled
+// and simulated, but has not run on a GPU.
 //
-// A block makes a tile of the result from a range of stages along k. Only one wave needs a given
-// weight, so weights go from memory straight to the registers that the MFMA reads. All four need
-// x, so it goes through two buffers in LDS. Both are loaded a stage ahead of the arithmetic.
-// With few tokens the weights' bandwidth is the limit; with many, the matrix unit.
+// Shapes: any m, n and k; gemv is the case of one token. A grouped GEMM differs only in how a block
+//   finds its tokens. A gate changes only the order of the weight rows and the epilogue.
+// Layout: only one wave needs a given weight, so weights go straight from global memory to the
+//   registers that the MFMA reads. x is double-buffered in LDS, for all four waves to use. Both are
+//   loaded one pipeline stage ahead of the MFMAs.
+// Work split: a block computes one tile over a range of stages along k. Its four waves divide
+//   either the tile's rows or each stage's k.
+// Limit: expected to be memory bandwidth with few tokens, and MFMA throughput with many.
 #pragma once
 
 #include <utility>
@@ -99,7 +103,7 @@ class WaveTile {
     store_groups(job, place, wave(), total);
   }
 
-  // Tokens are the outer loop, or their lane masks would outlast the scalar registers.
+  // Tokens are the outer loop. Otherwise their lane masks would not fit in the scalar registers.
   template <int kGroups>
   FP4_DEVICE void store_groups(const Job& job, const Place& place, int first_group,
                                const Floats (&sums)[kGroups][kTokenGroups]) const {
@@ -151,7 +155,7 @@ __global__ void __launch_bounds__(kBlockThreads, /*waves on a SIMD=*/2) gemm_ker
     if (MatrixUnit::kUnit == Unit::bf16 && place.tokens.slice == p.slices)
       return clear_tile<kTile>(job, place);
     const uint32_t parts = kFeed == Feed::staged && MatrixUnit::kUnit == Unit::bf16 ? job.parts : 1;
-    // Only the staged kernels pay for a k that ends inside a piece.
+    // Only the staged kernels handle a k that ends inside a piece, since that costs more loads.
     using WeightRow = std::conditional_t<kFeed == Feed::staged, AnyPackedRow<MatrixUnit::kFormat>,
                                          PackedRow<MatrixUnit::kFormat>>;
     FeedOf<MatrixUnit, kTile, kFeed> feed(job, place);

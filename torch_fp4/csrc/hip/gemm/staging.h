@@ -1,5 +1,6 @@
-// The pass that turns any kind of x into fragments, so that it is converted once and not by every
-// block. A wave makes one fragment. Memory bandwidth is the limit.
+// The staging pass, which converts any kind of x into MFMA fragments before the GEMM. So x is
+// converted once, and not by every block. Each wave writes one fragment, of 16 tokens by 128 of k,
+// in the layout that LDS will hold. Memory bandwidth is expected to be the limit.
 #pragma once
 
 #include "hip/common/launch.h"

@@ -1,5 +1,7 @@
-// The two matrix units behind one interface. A `Piece` is a lane's operand for one step, and a
-// `Fragment` holds a wave's pieces in lane order, so that LDS serves them with no bank conflict.
+// One interface to the two MFMA instructions, here called units: the block-scaled one and the
+// bfloat16 one. A step is 128 of k, and a `Piece` is the 32 consecutive elements that one lane
+// supplies to it. A `Fragment` holds a wave's pieces in lane order, so that reading it from LDS
+// causes no bank conflicts.
 #pragma once
 
 #include "hip/common/decode.h"
@@ -42,8 +44,8 @@ struct ScaledUnit {
 #endif
 };
 
-// A step is four MFMAs, one for each word of the pieces. They take k out of order, but both
-// operands in the same one.
+// A step is four MFMAs, one for each word of the pieces. That permutes k, but in the same way for
+// both operands.
 template <Format kWeightFormat>
 struct Bf16Unit {
   static constexpr Unit kUnit = Unit::bf16;
@@ -79,8 +81,8 @@ struct Bf16Unit {
 FP4_DEVICE int lane_row() { return lane() % kGroupRows; }
 FP4_DEVICE uint32_t lane_piece(uint32_t step) { return step * kStepPieces + lane() / kGroupRows; }
 
-// The elements of a row from the start of a piece on. Weights repeat past the row's end, so it is
-// the zeros in x that end a sum.
+// The number of elements from the start of a piece to the end of its row. Past the end, loads of
+// weights repeat earlier ones, so x must be zero there.
 FP4_DEVICE int64_t elements_from(uint32_t piece, int64_t k) { return k - int64_t(piece) * kPieceK; }
 
 }  // namespace fp4::hip
