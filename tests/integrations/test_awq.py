@@ -1,16 +1,18 @@
 """ModelOpt's AWQ checkpoints, whose layers scale each column of x."""
 
+import json
 import re
 
 import pytest
 import torch
-from exporters import awq, export, relabel
+from exporters import awq, beside_fp8, export, relabel
+from safetensors.torch import load_file
 from tiny_models import (
     assert_same_logits,
     assert_same_tokens_once_prepared,
     edit_tensors,
     llama,
-    qwen3_moe,
+    loaded_saved_and_loaded,
     transformers,
 )
 
@@ -52,10 +54,29 @@ def test_an_expanded_layer_takes_the_scale_in(load, tmp_path):
     assert_same_logits(model, twin)
 
 
-def test_saving_is_refused(twin, tmp_path):
-    with pytest.raises(ValueError, match="cannot store AWQ's pre_quant_scale"):
-        torch_fp4.save_pretrained(torch_fp4.from_pretrained(tmp_path), tmp_path / "again")
-    assert not (tmp_path / "again").exists()
+def test_dequantising_takes_the_scale_in(twin, load, tmp_path):
+    assert_same_logits(load(tmp_path).dequantize(), twin)
+
+
+@pytest.mark.parametrize(
+    ("exporter", "algorithm"),
+    [(awq, "NVFP4_AWQ"), (beside_fp8(awq, "block"), "MIXED_PRECISION")],
+)
+def test_saving_and_resuming(exporter, algorithm, integration, device, tmp_path):
+    twin = export(llama(hidden_size=160, mlp_bias=True), tmp_path / "first", exporter, "nvfp4")
+    _, again, saved = loaded_saved_and_loaded(tmp_path, twin, device)
+    settings = json.loads((tmp_path / "again/config.json").read_text())["quantization_config"]
+    assert (settings["quant_method"], settings["quant_algo"]) == ("modelopt", algorithm)
+    first = load_file(tmp_path / "first/model.safetensors")
+    torch.testing.assert_close(saved, first, rtol=0, atol=0, check_dtype=False)
+
+    again.get_submodule(UP).pre_quant_scale.fill_(1)
+    again.get_submodule(UP).weight_global_scale.fill_(1)
+    again.load_state_dict(saved)
+    assert_same_logits(again, twin)
+    saved[f"{UP}.weight"] = torch_fp4.layouts.swap_nibbles(saved[f"{UP}.weight"])
+    with pytest.raises(ValueError, match="is in ModelOpt's form, and is not the model's own"):
+        again.load_state_dict(saved)
 
 
 @pytest.mark.parametrize(
@@ -64,10 +85,4 @@ def test_saving_is_refused(twin, tmp_path):
 def test_a_wrong_scale(scale, words, twin, load, tmp_path):
     edit_tensors(tmp_path, lambda tensors: tensors.update({f"{UP}.pre_quant_scale": scale}))
     with pytest.raises(ValueError, match=rf"{UP}\.pre_quant_scale in .* must be {words}"):
-        load(tmp_path)
-
-
-def test_experts_are_refused(load, tmp_path):
-    export(qwen3_moe(), tmp_path, awq, "nvfp4")
-    with pytest.raises(ValueError, match=r"pre_quant_scale in .* experts cannot take"):
         load(tmp_path)

@@ -36,7 +36,7 @@ def test_fusing_before_quantising():
     assert_same_sample(*packed_and_twin(original), inputs)
 
 
-def test_flux_loads_a_lora_and_refuses_to_fuse_it():
+def test_flux_loads_fuses_and_unfuses_a_lora():
     original, inputs = flux()
     packed, twin = packed_and_twin(original)
     layer = "transformer.transformer_blocks.0.attn.to_v"
@@ -48,6 +48,24 @@ def test_flux_loads_a_lora_and_refuses_to_fuse_it():
     for pipeline in pipelines:
         pipeline.load_lora_weights(dict(lora))
     assert_same_sample(packed, twin, inputs)
-    with pytest.raises(RuntimeError, match="no adapter can be merged"):
-        pipelines[0].fuse_lora()
+    layers = [each.transformer_blocks[0].attn.to_v for each in (packed, twin)]
+    before = copy.deepcopy(packed.state_dict())
+    for pipeline in pipelines:
+        pipeline.fuse_lora(lora_scale=0.5)
+    actual, expected = (each(torch.eye(32)) for each in layers)
+    assert layers[0].merged
+    assert (actual - expected).norm() < 0.12 * expected.norm()
+    for pipeline in pipelines:
+        pipeline.unfuse_lora()
+    assert_equal(packed.state_dict(), before)
+    assert_same_sample(packed, twin, inputs)
+
+
+def test_dequantize_gives_a_model_that_diffusers_saves_and_loads(tmp_path):
+    original, inputs = flux()
+    packed, twin = packed_and_twin(original)
+    packed.save_pretrained(tmp_path / "packed")
+    packed.dequantize().save_pretrained(tmp_path / "float")
+    assert "quantization_config" not in (tmp_path / "float" / "config.json").read_text()
+    assert_equal(type(twin).from_pretrained(tmp_path / "float").state_dict(), packed.state_dict())
     assert_same_sample(packed, twin, inputs)

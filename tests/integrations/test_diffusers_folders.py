@@ -89,6 +89,14 @@ def test_a_folder_of_modelopt_with_an_fp8_layer(tmp_path):
     layer = w4a4.transformer_blocks[0].attn.to_q
     assert layer.quantize_x
     assert layer.input_global_scale == 0.25
+    halved = type(twin).from_pretrained(tmp_path, torch_dtype=torch.bfloat16).proj_out
+    assert (halved.format, halved.weight.nbytes) == ("fp8_tensor", 16 * 32)
+    assert torch.equal(halved.weight_scale, torch.tensor([0.3]))
+    places = {name: "disk" if name == "proj_out" else "cpu" for name, _ in twin.named_children()}
+    offloaded = type(twin).from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offload"
+    )
+    assert_same_sample(offloaded, twin, inputs)
 
 
 def test_offloading_to_disk(tmp_path):

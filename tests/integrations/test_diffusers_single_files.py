@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from exporters import fp8
 from safetensors.torch import load_file
 from tiny_diffusion import (
     FAMILIES,
@@ -115,20 +116,43 @@ def test_padded_layers_and_float32_ones(tmp_path, caplog):
     torch.testing.assert_close(kept, twin.get_parameter(name), rtol=1e-6, atol=0)
 
 
-def test_fp8_layers_are_expanded(tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("scaling", "width", "format"),
+    [
+        ("tensor", 32, "fp8_tensor"),
+        ("channel", 32, "fp8_channel"),
+        ("block", 256, "fp8_block"),
+        ("block", 192, None),  # k's rows lie in two blocks
+    ],
+)
+def test_fp8_layers_stay_fp8(scaling, width, format, device, tmp_path, caplog):
     def edit(tensors, _):
         layer = "double_blocks.0.img_attn.qkv"
-        codes = torch.randn(96, 32).to(torch.float8_e4m3fn)
-        tensors[f"{layer}.weight"], tensors[f"{layer}.weight_scale"] = codes, torch.tensor(0.3)
+        stored, values = fp8(f"{layer}.weight", (3 * width, width), scaling)
+        tensors |= stored
         tensors[f"{layer}.input_scale"] = torch.tensor(0.5)
         tensors[f"{layer}.comfy_quant"] = as_tensor({"format": "float8_e4m3fn"})
-        for name, rows in zip("qkv", codes.float().chunk(3), strict=True):
-            twin.get_parameter(f"transformer_blocks.0.attn.to_{name}.weight").copy_(0.3 * rows)
+        for name, rows in zip("qkv", values.chunk(3), strict=True):
+            twin.get_parameter(f"transformer_blocks.0.attn.to_{name}.weight").copy_(rows)
 
-    twin, inputs = flux2()
+    twin, inputs = flux2(width)
     path = write_single_file(twin, tmp_path, "comfyui", marks="tensors", only="mlp", edit=edit)
-    assert_same_sample(load(twin, path), twin, inputs)
-    assert "Expanded to float (it is FP8): double_blocks.0.img_attn.qkv" in caplog.text
+    model = load(twin, path).to(device)
+    assert getattr(model.transformer_blocks[0].attn.to_k, "format", None) == format
+    assert ("within a block of FP8 scales" in caplog.text) == (format is None)
+    assert_same_sample(model, twin, inputs)
+    model.save_pretrained(tmp_path / "again")
+    again = type(twin).from_pretrained(tmp_path / "again").to(device)
+    ours, theirs = (each.transformer_blocks[0].attn.state_dict() for each in (again, model))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+    # A state from when these layers were expanded on loading.
+    layers = tuple(f"transformer_blocks.0.attn.to_{name}." for name in "qkv")
+    state = {key: each for key, each in model.state_dict().items() if not key.startswith(layers)}
+    state |= {key: each for key, each in twin.state_dict().items() if key.startswith(layers)}
+    again.load_state_dict(state)
+    assert type(again.transformer_blocks[0].attn.to_k) is torch.nn.Linear
+    assert_same_sample(again, twin, inputs)
 
 
 def test_a_state_dict_among_a_pipelines_other_parts(tmp_path):

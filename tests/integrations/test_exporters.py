@@ -1,7 +1,6 @@
 """Each exporter's convention, on checkpoints that the tests write, by both ways in."""
 
 import json
-import re
 import resource
 
 import exporters
@@ -118,12 +117,3 @@ def test_a_checkpoint_needs_no_framework(tmp_path, fresh_python):
         print(Checkpoint.open(Folder.open({str(tmp_path)!r})).layers[{K_PROJ!r}].read().format)
     """
     assert fresh_python(program) == "mxfp4"
-
-
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_a_packed_embedding_is_expanded(is_tied, load, tmp_path, caplog):
-    layers = re.compile(r".*(embed_tokens|proj)\.weight")
-    source = llama(tie_word_embeddings=is_tied)
-    twin = export(source, tmp_path, compressed_tensors, "nvfp4", layers=layers)
-    assert_same_logits(load(tmp_path), twin)
-    assert "Expanded to float (an embedding): model.embed_tokens" in caplog.text

@@ -29,7 +29,7 @@ SIZES = {
     r"(pad|bos|eos)_token_id": 1,
 }
 LINEAR = re.compile(r"(?!.*vis).*\.(\w+_proj(_qkv|_z|_with_mqa)?|w\d|w[qo]_[ab]|wkv)\.weight")
-REFUSED = ("deepseek-ai--", "moonshotai--Kimi-K2.5")
+REFUSED = "moonshotai--Kimi-K2.5"
 
 
 def shrunk(config):
@@ -72,8 +72,6 @@ def exporter_for(settings):
 
     @functools.wraps(exporters.modelopt)
     def write(name, shape, format):
-        if len(shape) == 3:
-            return write_experts(name, shape, format)
         if settings.get("format") == "pack-quantized":  # INT4
             codes = torch.zeros(shape[0], shape[1] // 8, dtype=torch.int32)
             return {f"{name}_packed": codes}, torch.zeros(shape)
@@ -88,18 +86,7 @@ def exporter_for(settings):
             return exporters.fp8(name, shape, "tensor")
         return exporters.modelopt(name, shape, format)
 
-    def write_experts(name, shape, format):
-        (owner, _, stack), tensors, values = name.rpartition("."), {}, []
-        parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
-        for expert in range(shape[0]):
-            for part in parts:
-                layer = f"{owner}.{expert}.{part}.weight"
-                stored, weight = write(layer, (shape[1] // len(parts), shape[2]), format)
-                tensors |= stored
-                values.append(weight)
-        return tensors, torch.cat(values).view(shape)
-
-    return write
+    return exporters.one_by_one(write)
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name.removesuffix("_config.json"))
@@ -125,7 +112,7 @@ def test_published(path, integration, tmp_path):
         twin = exporters.export(model, tmp_path, exporter, "nvfp4", layers=layers)
     publish()
     if path.name.startswith(REFUSED):
-        with pytest.raises(ValueError, match=r"\(I(8|32) .* neither float nor packed"):
+        with pytest.raises(ValueError, match=r"\(I32 .* neither float nor packed"):
             from_pretrained(tmp_path)
         return
     for load in (from_pretrained, type(model).from_pretrained):
@@ -172,13 +159,13 @@ def stack_experts(floats, config):
 
 @pytest.mark.parametrize("folder", sorted(GOLDEN.glob("exports/*")), ids=lambda path: path.name)
 def test_exports(folder, load):
-    if folder.name == "ct_llama_r4":
-        with pytest.raises(ValueError, match="a transform of activations at run time"):
-            load(folder)
-        return
     config = transformers.AutoConfig.from_pretrained(folder)
     del config.quantization_config
     floats = decoded(load_file(folder / "model.safetensors"))
+    if folder.name == "ct_llama_r4":  # each down_proj rotates its input, in blocks of 16
+        del floats["model.layers.0.mlp.down_proj.R4_input.weight"]
+        rotation = torch.block_diag(*[exporters.sylvester(16).float() / 4] * 6)
+        floats |= {name: each @ rotation.T for name, each in floats.items() if "down_proj" in name}
     if config.model_type.startswith(("gemma4", "llama4")):
         stack_experts(floats, config)
     twin, report = getattr(transformers, config.architectures[0]).from_pretrained(

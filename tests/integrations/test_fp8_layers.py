@@ -109,10 +109,7 @@ def test_lora(twin, tmp_path):
         each(TOKENS, labels=TOKENS).loss.backward()
     ours, theirs = ([p.grad for p in each.parameters() if p.requires_grad] for each in models)
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
-    with pytest.raises(RuntimeError, match="no adapter can be merged"):
-        models[0].merge_and_unload()
-    with pytest.raises(ValueError, match="DoRA needs the float weight"):
-        adapted(from_pretrained(tmp_path), use_dora=True)
+    assert_same_logits(*(adapted(each.unload(), use_dora=True) for each in models))
 
 
 @pytest.mark.parametrize(
@@ -129,12 +126,6 @@ def test_lora(twin, tmp_path):
 def test_wrong_tensor(name, tensor, words, twin, load, tmp_path):
     edit_tensors(tmp_path, lambda tensors: tensors.update({f"{Q_PROJ}.{name}": tensor}))
     with pytest.raises(ValueError, match=rf"{Q_PROJ}\.{name} in .*{words}"):
-        load(tmp_path)
-
-
-def test_fp8_experts_are_refused(load, tmp_path):
-    export(qwen3_moe(), tmp_path, beside_fp8(modelopt, "tensor", layers="experts"), "nvfp4")
-    with pytest.raises(ValueError, match="is an expert's weight in FP8"):
         load(tmp_path)
 
 

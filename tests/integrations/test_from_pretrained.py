@@ -227,3 +227,16 @@ def test_lora_and_a_static_cache(tmp_path, device):
     adapted.save_pretrained(tmp_path / "adapter")
     again = from_pretrained(tmp_path / "base", device=device)
     assert_same_logits(peft.PeftModel.from_pretrained(again, tmp_path / "adapter"), adapted)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
+def test_a_variant(shard_size, load, tmp_path):
+    usual, other = (quantize_model(llama(), "nvfp4") for _ in range(2))
+    usual.save_pretrained(tmp_path)
+    other.save_pretrained(tmp_path, variant="tuned", max_shard_size=shard_size)
+    assert_same_logits(load(tmp_path, variant="tuned"), other)
+    assert_same_logits(load(tmp_path), usual)
+    with pytest.raises(OSError, match=r"model\.absent\.safetensors"):
+        load(tmp_path, variant="absent")
+    with pytest.raises(ValueError, match="variant must be a part of a file's name"):
+        from_pretrained(tmp_path, variant="/../tuned")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from random import Random
 
@@ -10,7 +11,16 @@ import mutations
 import pytest
 import torch
 from test_gguf import gguf, records, write
-from tiny_models import edit_tensors, gpt2, gpt_oss, llama, qwen3_moe, transformers
+from tiny_models import (
+    edit_json,
+    edit_tensors,
+    gpt2,
+    gpt_oss,
+    llama,
+    mixtral,
+    qwen3_moe,
+    transformers,
+)
 from vocabulary import FORMATS
 
 from torch_fp4 import from_pretrained, load_gguf, quantize_model, save_pretrained
@@ -45,6 +55,18 @@ def originals(tmp_path_factory):
     folders.append(tmp_path_factory.mktemp("original"))
     exporters.export(llama(**small), folders[-1], exporters.compressed_tensors, "mxfp4")
     exporters.relabel(folders[-1], exporters.AUTO_ROUND)
+    for exporter in (exporters.awq, exporters.beside_fp8(exporters.modelopt, "channel", "experts")):
+        folders.append(tmp_path_factory.mktemp("original"))
+        exporters.export(qwen3_moe(**small), folders[-1], exporter, "nvfp4")
+    folders.append(tmp_path_factory.mktemp("original"))
+    stacks = exporters.beside_fp8(exporters.modelopt, "tensor", "experts.gate_up")
+    exporters.export(gpt_oss(**small), folders[-1], stacks, "nvfp4")
+    folders.append(tmp_path_factory.mktemp("original"))
+    tied, layers = llama(tie_word_embeddings=True, **small), re.compile(r".*(tokens|proj)\.weight")
+    exporters.export(tied, folders[-1], exporters.compressed_tensors, "nvfp4", layers=layers)
+    for make, groups in ((qwen3_moe, "R4"), (mixtral, "QuIP")):  # these two stay last
+        folders.append(tmp_path_factory.mktemp("original"))
+        exporters.rotated(make(**small), folders[-1], exporters.ROTATIONS[groups])
     return folders
 
 
@@ -52,6 +74,27 @@ def damage_config(random, folder):
     if random.random() < 0.1:
         return mutations.damage_bytes(random, folder / "config.json")
     return mutations.damage_json(random, folder / "config.json", CONFIG_KEYS)
+
+
+def damage_transforms(random, folder):
+    """Among all of a config's values, or of the tensors, chance would seldom pick these."""
+
+    def damage_settings(config):
+        groups = config["quantization_config"]["transform_config"]["config_groups"]
+        changes.append(mutations.damage_tree(random, groups))
+
+    def damage_matrices(tensors):
+        names = [name for name in tensors if re.search(r"put\.|embed", name)]
+        own = {name: tensors.pop(name) for name in names}
+        changes.append(mutations.damage_tensors(random, own))
+        tensors.update(own)
+
+    changes = []
+    if random.random() < 0.6:
+        edit_json(folder / "config.json", damage_settings)
+    else:
+        edit_tensors(folder, damage_matrices)
+    return changes[0]
 
 
 def damage_generation_config(random, folder):
@@ -91,12 +134,16 @@ def fault_in(read, path):
 
 @pytest.mark.examples(15)
 @pytest.mark.parametrize(
-    "damage", [damage_config, damage_generation_config, damage_index, damage_header, damage_tensors]
+    "damage",
+    [
+        *(damage_config, damage_generation_config, damage_index),
+        *(damage_header, damage_tensors, damage_transforms),
+    ],
 )
 def test_folder(damage, originals, tmp_path, seed, examples):
     random, faults = Random(seed), []
     for _ in range(examples):
-        original = random.randrange(len(originals))
+        original = random.randrange(-2 if damage is damage_transforms else -len(originals), 0)
         folder = shutil.copytree(originals[original], tmp_path / "model")
         change = damage(random, folder)
         if fault := fault_in(from_pretrained, folder):

@@ -1,5 +1,7 @@
 """Other labels for the same bytes, and tensors that the run does not use, by both ways in."""
 
+import functools
+
 import exporters
 import pytest
 import torch
@@ -45,6 +47,27 @@ def test_what_auto_round_may_not_ask(change, words, load, tmp_path):
     relabel(tmp_path, AUTO_ROUND | change)
     with pytest.raises(ValueError, match=words):
         load(tmp_path)
+
+
+def test_deepseeks_own_experts_are_read_as_transformers_reads_them(load, tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    @functools.wraps(exporters.fp8)
+    def deepseek(name, shape, format):
+        if ".experts." not in name:
+            return exporters.fp8(name, shape, "e8m0 block", "scale")
+        codes, scale, _, _ = exporters.draw(shape, format)
+        stored = codes.view(torch.int8), scale.view(torch.float8_e8m0fnu)
+        values = Fp8Dequantize(None)._dequantize_one(*stored).float()
+        return dict(zip((name, name.removesuffix("weight") + "scale"), stored, strict=True)), values
+
+    twin = export(qwen3_moe(), tmp_path, deepseek, "mxfp4")
+    with pytest.raises(ValueError, match=r"\(I8 .* neither float nor packed"):
+        from_pretrained(tmp_path)  # they could be INT8
+    edit_json(tmp_path / "config.json", lambda config: config.update(expert_dtype="fp4"))
+    model = load(tmp_path)
+    assert model.model.layers[0].mlp.experts.format == "mxfp4"
+    assert_same_logits(model, twin)
 
 
 def test_a_class_that_is_spelt_otherwise_is_the_same_task(load, tmp_path):

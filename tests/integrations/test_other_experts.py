@@ -8,14 +8,14 @@ import torch
 from exporters import compressed_tensors, export, modelopt
 from safetensors.torch import load_file
 from tiny_models import (
-    SIZES,
     TOKENS,
     assert_same_logits,
+    llama4,
     logits,
+    nemotron,
     packed_names,
     qwen3_moe,
     rounded_copy,
-    transformers,
 )
 
 from torch_fp4 import quantize_model, save_pretrained
@@ -24,25 +24,6 @@ from torch_fp4.nn import Experts
 
 def gelu():
     return qwen3_moe(hidden_act="gelu_pytorch_tanh")
-
-
-def nemotron():
-    experts = {"n_routed_experts": 4, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
-    sizes = {key: value for key, value in SIZES.items() if key != "num_hidden_layers"}
-    config = transformers.NemotronHConfig(
-        **sizes | experts,
-        moe_shared_expert_intermediate_size=32,
-        head_dim=16,
-        layers_block_type=["attention", "moe"],
-    )
-    return transformers.NemotronHForCausalLM(config).eval()
-
-
-def llama4(**settings):
-    sizes = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 4}
-    return transformers.Llama4ForCausalLM(
-        transformers.Llama4TextConfig(**SIZES | sizes | settings)
-    ).eval()
 
 
 def gelu_llama4():

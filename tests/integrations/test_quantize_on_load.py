@@ -110,3 +110,15 @@ def test_the_config(integration):
     assert '"format": "mxfp4"' in repr(config)
     with pytest.raises(ValueError, match="rule must be 'max' or 'search' for nvfp4"):
         integration.Fp4Config(rule="even")
+
+
+def test_a_speech_encoder_may_lack_what_masks_its_input_in_training(integration, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    convolution = {"conv_dim": [32], "conv_stride": [5], "conv_kernel": [10]}
+    config = transformers.Wav2Vec2Config(num_hidden_layers=1, **sizes | convolution)
+    original = transformers.Wav2Vec2ForCTC(config).eval()
+    original.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("wav2vec2.masked_spec_embed"))
+    model = type(original).from_pretrained(tmp_path, quantization_config=integration.Fp4Config())
+    sound = torch.randn(1, 100)
+    assert torch.equal(model(sound).logits, quantize_model(original, "nvfp4")(sound).logits)

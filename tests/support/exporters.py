@@ -5,12 +5,13 @@ It uses nothing of torch_fp4, so it cannot share a wrong name or formula with th
 
 import functools
 import inspect
+import itertools
 import json
 import re
 
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import edit_json
+from tiny_models import edit_json, edit_tensors
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
 PROJECTION = re.compile(r".*\.(\w+_proj|w\d)\.weight")
@@ -86,6 +87,10 @@ def gpt_oss(name, shape, format):
 
 def fp8(name, shape, format, scale_name="weight_scale"):
     """Scales are for the "tensor", each "channel", each "block", or are powers of two."""
+    if len(shape) == 3:  # ModelOpt's stacks have one
+        stored, values = fp8("weight", (shape[0] * shape[1], shape[2]), "tensor")
+        stack = {name: stored["weight"].view(shape), f"{name}_weight_scale": stored["weight_scale"]}
+        return stack, values.view(shape)
     codes = (torch.randint(0x7F, shape) + 0x80 * torch.randint(2, shape)).byte()
     codes = codes.view(torch.float8_e4m3fn)
     blocks = {"tensor": shape, "channel": (1, shape[1]), "mx": (1, 32)}.get(format, (128, 128))
@@ -114,6 +119,28 @@ def beside_fp8(exporter, scaling, layers="self_attn", **options):
     return mixed
 
 
+def one_by_one(exporter, is_transposed=False):
+    """An exporter that writes a stack of experts as a layer for each matrix of each expert."""
+
+    @functools.wraps(exporter)
+    def write(name, shape, format):
+        if len(shape) != 3:
+            return exporter(name, shape, format)
+        count, rows, columns = (shape[0], shape[2], shape[1]) if is_transposed else shape
+        (owner, _, stack), tensors, values = name.rpartition("."), {}, []
+        parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,)
+        for expert in range(count):
+            for part in parts:
+                layer = f"{owner}.{expert}.{part}.weight"
+                stored, weight = exporter(layer, (rows // len(parts), columns), format)
+                tensors |= stored
+                values.append(weight)
+        stacked = torch.cat(values).view(count, rows, columns)
+        return tensors, stacked.mT.contiguous() if is_transposed else stacked
+
+    return write
+
+
 def settings_of(exporter, format):
     return {
         modelopt: {"quant_method": "modelopt", "quant_algo": format.upper()},
@@ -132,6 +159,11 @@ def settings_of(exporter, format):
 
 def export(model, folder, exporter, format, *, only=".", layers=PROJECTION, **options):
     """Writes a checkpoint of the model's architecture, and returns its twin."""
+    floats = _export(model, folder, exporter, format, only, layers, **options)
+    return type(model).from_pretrained(None, config=model.config, state_dict=floats)
+
+
+def _export(model, folder, exporter, format, only, layers, **options):
     model.save_pretrained(folder)
     path = folder / "model.safetensors"
     floats = {name: tensor.clone() for name, tensor in load_file(path).items()}
@@ -142,10 +174,84 @@ def export(model, folder, exporter, format, *, only=".", layers=PROJECTION, **op
             del stored[name]
             tensors, floats[name] = exporter(name, weight.shape, format, **options)
             stored |= tensors
-    twin = type(model).from_pretrained(None, config=model.config, state_dict=floats)
     save_file(stored, path)
     relabel(folder, settings_of(exporter, format))
-    return twin
+    return floats
+
+
+def _group(kind, *entries, **settings):
+    keys = ("location", "targets", "inverse")
+    return {
+        "type": kind,
+        "apply": [dict(zip(keys, each, strict=True)) for each in entries],
+    } | settings
+
+
+_PROJECTIONS = [r"re:.*(_proj|\.w\d)$"]
+ROTATIONS = {
+    "R4": {"R4": _group("hadamard", ("input", ["re:.*down_proj$"], False), head_dim=16)},
+    "QuIP": {
+        "u": _group("random-hadamard", ("output", _PROJECTIONS, True), randomize=True),
+        "v": _group("random-hadamard", ("input", _PROJECTIONS, False)),
+    },
+    "matrix": {
+        "m": _group(
+            "random-matrix",
+            ("input", ["re:.*q_proj$"], False),
+            ("output", ["re:.*[ov]_proj$"], True),
+            head_dim=8,
+        )
+    },
+}
+
+
+def sylvester(size):
+    """Each entry is -1 to the number of bits that its row and its column share."""
+    shared = [[(row & column).bit_count() for column in range(size)] for row in range(size)]
+    return (-1.0) ** torch.tensor(shared).double()
+
+
+def _draw_transform(group, size):
+    if group["type"] == "random-matrix":
+        return {"weight": torch.eye(size) + torch.rand(size, size) / size}
+    if group["type"] == "hadamard":
+        return {"weight": sylvester(size)}
+    stored = {"weight": sylvester(size) * (2 * torch.randint(2, (size,)) - 1)}
+    return stored | ({"perm": torch.randperm(size)} if group.get("randomize") else {})
+
+
+def _as_applied(group, entry, stored):
+    """The matrix that multiplies a block of activations from the right."""
+    matrix = stored["weight"].double()
+    if group["type"] == "random-matrix":
+        return matrix
+    if "perm" in stored:
+        matrix = matrix[stored["perm"]][:, stored["perm"]]
+    return (matrix.T if entry["inverse"] else matrix) / len(matrix) ** 0.5
+
+
+def rotated(model, folder, groups, exporter=compressed_tensors, only="."):
+    """As `export`, with a `transform_config`. The twin has the rotations in its weights."""
+    floats, drawn, matrices = _export(model, folder, exporter, "nvfp4", only, PROJECTION), {}, {}
+    for group_name, group in groups.items():
+        for entry, name in itertools.product(group["apply"], sorted(floats)):
+            layer, side = name.removesuffix(".weight"), entry["location"]
+            if not re.match(entry["targets"][0].removeprefix("re:"), layer):
+                continue
+            weight = floats[name].double()
+            width = weight.shape[side == "input"]
+            key = group_name, group.get("head_dim", width), entry["inverse"]
+            if key not in drawn:
+                drawn[key] = _draw_transform(group, key[1])
+                matrices |= {f"{layer}.{group_name}_{side}.{k}": v for k, v in drawn[key].items()}
+            whole = torch.block_diag(*[_as_applied(group, entry, drawn[key])] * (width // key[1]))
+            floats[name] = (weight @ whole.T if side == "input" else whole.T @ weight).float()
+            if side == "output" and f"{layer}.bias" in floats:
+                floats[f"{layer}.bias"] = floats[f"{layer}.bias"] @ whole.float()
+    edit_tensors(folder, lambda tensors: tensors.update(matrices))
+    settings = settings_of(exporter, "nvfp4") | {"transform_config": {"config_groups": groups}}
+    relabel(folder, settings)
+    return type(model).from_pretrained(None, config=model.config, state_dict=floats)
 
 
 def relabel(folder, settings):

@@ -92,7 +92,7 @@ def _places(value):
             yield from _places(value[key])
 
 
-def _damage_tree(random, tree, other_keys=()):
+def damage_tree(random, tree, other_keys=()):
     holder, key = random.choice([*_places(tree), *((tree, key) for key in other_keys)])
     if key not in other_keys and random.random() < 0.1:
         del holder[key]
@@ -105,7 +105,7 @@ def _damage_tree(random, tree, other_keys=()):
 
 def damage_json(random, path, other_keys=()):
     tree = json.loads(path.read_text())
-    change = _damage_tree(random, tree, other_keys)
+    change = damage_tree(random, tree, other_keys)
     path.write_text(json.dumps(tree))
     return f"{path.name}: {change}"
 
@@ -116,7 +116,7 @@ def damage_safetensors_header(random, path):
     if random.random() < 0.3:
         return damage_bytes(random, path, end)
     tree = json.loads(data[8:end])
-    change = _damage_tree(random, tree)
+    change = damage_tree(random, tree)
     header = json.dumps(tree).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
     return f"{path.name}: {change}"

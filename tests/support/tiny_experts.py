@@ -28,7 +28,9 @@ def random_inputs(tokens, device, dtype=torch.float32, count=5):
     return [each.to(device) for each in (x, index, torch.rand(tokens, 3).to(dtype))]
 
 
-def exact_result(experts, x, index, weights):
+def exact_result(experts, x, index, weights, stacks=None):
+    """`stacks` gives a projection other values than its own."""
+
     def project(projection, expert, x):
         values = reference.dequantize(
             projection.weight,
@@ -36,6 +38,7 @@ def exact_result(experts, x, index, weights):
             experts.format,
             projection.weight_global_scale,
         )
+        values = (stacks or {}).get(projection, values)
         y = x @ values[expert].to(x.device).T
         return y if projection.bias is None else y + projection.bias[expert]
 

@@ -39,7 +39,7 @@ _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 def config_of(family, **settings):
     # Tied to the embeddings, a random head would repeat its input.
     usual = SIZES | _TOKENS | {"head_dim": 64, "tie_word_embeddings": False}
-    return transformers.AutoConfig.for_model(family, **usual | FAMILIES[family] | settings)
+    return transformers.AutoConfig.for_model(family, **usual | FAMILIES.get(family, {}) | settings)
 
 
 @torch.no_grad()

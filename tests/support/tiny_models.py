@@ -71,6 +71,25 @@ def gpt_oss(**settings):
     return model.eval()
 
 
+def nemotron():
+    experts = {"n_routed_experts": 4, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+    sizes = {key: value for key, value in SIZES.items() if key != "num_hidden_layers"}
+    config = transformers.NemotronHConfig(
+        **sizes | experts,
+        moe_shared_expert_intermediate_size=32,
+        head_dim=16,
+        layers_block_type=["attention", "moe"],
+    )
+    return transformers.NemotronHForCausalLM(config).eval()
+
+
+def llama4(**settings):
+    sizes = {"head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 4}
+    return transformers.Llama4ForCausalLM(
+        transformers.Llama4TextConfig(**SIZES | sizes | settings)
+    ).eval()
+
+
 def llava():
     """transformers has other names for its modules than its checkpoints have."""
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -145,6 +164,29 @@ def assert_same_tokens_once_prepared(model, twin, monkeypatch):
     options = {"max_new_tokens": 6, "do_sample": False}
     tokens = model.generate(TOKENS.to(model.device), **options)
     assert torch.equal(tokens.cpu(), twin.generate(TOKENS, **options))
+
+
+def assert_compiles(module, *inputs):
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), module(*inputs))
+
+
+def loaded_saved_and_loaded(folder, twin, device):
+    """Loads `folder`/first by one way in, and what that saves as `folder`/again by the other.
+
+    Returns both models and the saved tensors. It needs the `integration` fixture.
+    """
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "first", device_map=device)
+    assert_same_logits(model, twin)
+    torch_fp4.save_pretrained(model, folder / "again")
+    again = torch_fp4.from_pretrained(folder / "again", device=device)
+    state = model.state_dict()
+    kept = again.state_dict()
+    assert all(name.endswith("input_global_scale") for name in state.keys() - kept)  # weight-only
+    for name, tensor in kept.items():
+        ulp = 2**-23 if name.endswith("global_scale") else 0  # it is stored as its reciprocal
+        torch.testing.assert_close(tensor, state[name], rtol=ulp, atol=0)
+    return model, again, load_file(folder / "again/model.safetensors")
 
 
 def edit_json(path, change):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch_fp4._checkpoints.convention import Convention
 from torch_fp4._checkpoints.exporters import convention_of, settings_in
 from torch_fp4._checkpoints.exporters.modelopt import ModelOpt
 from torch_fp4._checkpoints.folder import CONFIG, MODELOPT_CONFIG, Folder
-from torch_fp4._checkpoints.fp8 import Fp8Layer, take_fp8_layers
+from torch_fp4._checkpoints.fp8 import Fp8Layer, Fp8Stack, take_fp8_layers
 from torch_fp4._checkpoints.layers import Layer, OtherLayer
 from torch_fp4._checkpoints.shards import open_shards
 from torch_fp4._checkpoints.stored import CODE_DTYPES, FLOAT_DTYPES, Stored
+from torch_fp4._checkpoints.transforms import ATTENTION_TENSOR_NAME, TENSOR_NAME, transforms_in
 
 _logger = logging.getLogger("torch_fp4")
 
@@ -43,6 +44,7 @@ class Checkpoint:
     layers: dict[str, Layer]  # the quantised ones, by their names in the files
     plain: dict[str, Stored]  # float weights, and every bias
     unused: dict[str, Stored]  # what quantises a key-value cache or x in FP8, and layers set aside
+    transforms: dict[str, Stored] = field(default_factory=dict)  # rotations at run time
 
     @classmethod
     def open(
@@ -56,12 +58,13 @@ class Checkpoint:
     def of(
         cls, name: str, tensors: Mapping[str, Stored], convention: Convention | None
     ) -> "Checkpoint":
-        plain, unused = dict(tensors), {}
+        plain, unused, transforms = dict(tensors), {}, {}
         layers: dict[str, Layer] = {}
         if convention:
             layers |= convention.take_layers(plain)
             layers |= take_fp8_layers(plain)
             linear = {*layers, *(each.owner for each in plain.values() if _is_matrix(each))}
+            transforms = {key: plain.pop(key) for key in list(plain) if _is_transform(key, linear)}
             unused = {key: plain.pop(key) for key in list(plain) if _is_unused(plain[key], linear)}
         others: dict[str, list[Stored]] = {}
         # A layer's weight says more of its scheme than its scales do.
@@ -71,7 +74,7 @@ class Checkpoint:
             if _is_quantised(stored):
                 others.setdefault(stored.owner, []).append(plain.pop(stored.name))
         layers |= {owner: OtherLayer(held) for owner, held in others.items()}
-        return cls(name, convention, layers, plain, unused)
+        return cls(name, convention, layers, plain, unused, transforms)
 
     def scheme_of(self, layer: str) -> str:
         """ "nvfp4", "mxfp4", one of `fp8`'s formats, "float", or another layer's dtype, as "i8"."""
@@ -80,24 +83,34 @@ class Checkpoint:
     @property
     def tensors(self) -> list[Stored]:
         quantised = (each for layer in self.layers.values() for each in layer.tensors)
-        return [*quantised, *self.plain.values(), *self.unused.values()]
+        return [*quantised, *self.plain.values(), *self.unused.values(), *self.transforms.values()]
 
     @property
     def is_fp8(self) -> bool:
         """Whether FP8 is all the quantisation that it has."""
-        return {type(each) for each in self.layers.values()} == {Fp8Layer}
+        kinds = {type(each) for each in self.layers.values()}
+        return bool(kinds) and kinds <= {Fp8Layer, Fp8Stack}
 
     def without(self, names: Iterable[str]) -> "Checkpoint":
         """With these layers' tensors among the unused."""
         layers = dict(self.layers)
         aside = {each.name: each for name in names for each in layers.pop(name).tensors}
-        return replace(self, layers=layers, unused=self.unused | aside)
+        transforms = dict(self.transforms)
+        for key, stored in self.transforms.items():
+            if (layer := stored.owner.rpartition(".")[0]) in self.layers and layer not in layers:
+                aside[key] = transforms.pop(key)
+        return replace(self, layers=layers, unused=self.unused | aside, transforms=transforms)
 
     def as_float(self) -> "Checkpoint":
         """An FP8 checkpoint as a float one, whose weights are expanded as they are read."""
         assert self.convention
         self.convention.check_supported()
-        layers = [each for each in self.layers.values() if isinstance(each, Fp8Layer)]
+        if self.transforms or transforms_in(self.convention.settings):
+            raise ValueError(
+                f"{self.name} has rotations at run time (transform_config), so it cannot be "
+                "quantised again"
+            )
+        layers = [each for each in self.layers.values() if isinstance(each, Fp8Layer | Fp8Stack)]
         plain = self.plain | {each.codes.name: each.as_float() for each in layers}
         unused = self.unused | {each.scale.name: each.scale for each in layers}
         return Checkpoint(self.name, None, {}, plain, unused)
@@ -155,12 +168,19 @@ def _is_matrix(stored: Stored) -> bool:
     return stored.own_name == "weight" and len(stored.shape) == 2
 
 
+def _is_transform(name: str, linear_layers: Collection[str]) -> bool:
+    """A model's own module may have such a name too, but not within a linear layer."""
+    match = TENSOR_NAME.fullmatch(name)
+    return bool(match and match["layer"] in linear_layers)
+
+
 def _is_unused(stored: Stored, linear_layers: Collection[str]) -> bool:
     """NVFP4 layers have taken their input scales, so one that is left is for x in FP8."""
     if stored.own_name in (*_CACHE_TENSORS_OF_A_LAYER, "input_scale"):
         return stored.owner in linear_layers
     is_of_stack = stored.name.removesuffix("_input_scale") in linear_layers
-    return is_of_stack or stored.own_name in _CACHE_SCALES
+    is_of_cache = stored.own_name in _CACHE_SCALES or ATTENTION_TENSOR_NAME.fullmatch(stored.name)
+    return is_of_stack or bool(is_of_cache)
 
 
 def _is_quantised(stored: Stored) -> bool:

@@ -61,17 +61,26 @@ class Folder:
 
     name: str
     path: Path
+    variant: str | None = None  # of the weights, such as "fp16" in model.fp16.safetensors
     _download: Callable[[list[str]], object] | None = None
 
     @classmethod
     def open(
-        cls, folder_or_hub_id: str | os.PathLike[str], *, subfolder: str = "", **hub_options: Any
+        cls,
+        folder_or_hub_id: str | os.PathLike[str],
+        *,
+        subfolder: str = "",
+        variant: str | None = None,
+        **hub_options: Any,
     ) -> "Folder":
         """`hub_options` are among `HUB_OPTIONS`, and mean what they do to `snapshot_download`."""
+        if variant is not None and (not isinstance(variant, str) or {"/", "\\"} & set(variant)):
+            raise ValueError(f"variant must be a part of a file's name, got {variant!r}")
         name = os.fspath(folder_or_hub_id)
         path = Path(os.path.expanduser(name))
         if name and path.is_dir():
-            return cls(os.path.join(name, subfolder) if subfolder else name, path / subfolder)
+            name = os.path.join(name, subfolder) if subfolder else name
+            return cls(name, path / subfolder, variant)
         if path.is_file():
             hint = "; torch_fp4.load_gguf reads its tensors" if path.suffix == ".gguf" else ""
             raise NotADirectoryError(f"{name} is a file, where a model's folder is expected{hint}")
@@ -83,13 +92,25 @@ class Folder:
             return Path(snapshot_download(name, allow_patterns=within, **hub_options))
 
         try:
-            snapshot = download([CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, INDEX])
+            snapshot = download([CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG])
         except (HfHubHTTPError, OSError) as error:
             raise FileNotFoundError(
                 f"there is no folder {name!r}, and the hub gave no such model: {error}"
             ) from error
         hub_options["revision"] = snapshot.name  # a snapshot's folder is named for its commit
-        return cls(name, snapshot / subfolder, download)
+        return cls(name, snapshot / subfolder, variant, download)
+
+    @property
+    def single_file(self) -> str:
+        return self._of_variant(SINGLE_FILE)
+
+    @property
+    def index(self) -> str:
+        return self._of_variant(INDEX)
+
+    def _of_variant(self, name: str) -> str:
+        stem, _, suffix = name.rpartition(".")
+        return name if self.variant is None else f"{stem}.{self.variant}.{suffix}"
 
     def fetch(self, patterns: Iterable[str]) -> None:
         if self._download:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_fp4._checkpoints import scales
-from torch_fp4._checkpoints.stored import FLOAT_DTYPES, SCALE_DTYPES, Stored
+from torch_fp4._checkpoints.experts import is_stack
+from torch_fp4._checkpoints.stored import FLOAT_DTYPES, SCALE_DTYPES, Stored, check_one_float
 from torch_fp4._formats import MXFP4
 
 PER_TENSOR, PER_CHANNEL, PER_BLOCK, MXFP8 = "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8"
@@ -30,19 +32,21 @@ def scale_shape(format: str, rows: int, columns: int) -> tuple[int, ...]:
 
 
 class Fp8Weight(NamedTuple):
-    codes: Tensor  # uint8 [out, in]
+    codes: Tensor  # uint8 [out, in]. Both may have a first dimension for experts
     scale: Tensor  # of `scale_shape`: float32, or for MXFP8 the bytes of E8M0
     format: str
 
     def dequantize(self, start: int = 0, stop: int | None = None) -> Tensor:
         """These rows in float32. `start` must be the first row of a block."""
-        values = self.codes[start:stop].view(torch.float8_e4m3fn).float()
-        if self.format not in _BLOCKS:
-            return values.mul_(self.scale if self.format == PER_TENSOR else self.scale[start:stop])
-        (rows, columns), (block_rows, block_columns) = values.shape, _BLOCKS[self.format]
-        factors = _as_float(self.scale[start // block_rows : -(-(start + rows) // block_rows)])
-        factors = factors.repeat_interleave(block_rows, 0)[:rows]
-        return values.mul_(factors.repeat_interleave(block_columns, 1)[:, :columns])
+        values = self.codes[..., start:stop, :].view(torch.float8_e4m3fn).float()
+        if self.format == PER_TENSOR:
+            return values.mul_(self.scale.unsqueeze(-1))
+        if self.format == PER_CHANNEL:
+            return values.mul_(self.scale[..., start:stop, :])
+        (rows, columns), (block_rows, block_columns) = values.shape[-2:], _BLOCKS[self.format]
+        blocks = slice(start // block_rows, -(-(start + rows) // block_rows))
+        factors = _as_float(self.scale[..., blocks, :]).repeat_interleave(block_rows, -2)
+        return values.mul_(factors.repeat_interleave(block_columns, -1)[..., :rows, :columns])
 
 
 @dataclass(frozen=True)
@@ -75,22 +79,60 @@ class Fp8Layer:
                 raise ValueError(
                     f"{self.scale} must be finite and not negative, got {float(scale[~is_good][0])}"
                 )
-        return Fp8Weight(codes, scale.reshape(scale_shape(self.scheme, *self.shape)), self.scheme)
+        return Fp8Weight(
+            codes, scale.reshape(scale_shape(self.scheme, *self.shape[-2:])), self.scheme
+        )
 
     def as_float(self) -> Stored:
         """The weight as if it were stored in float32."""
         return dataclasses.replace(self.codes, dtype="F32", read=lambda: self.read().dequantize())
 
 
-def take_fp8_layers(tensors: dict[str, Stored]) -> dict[str, Fp8Layer]:
-    """Moves the FP8 matrices that have a scale out of `tensors`, unread."""
-    layers = {}
+@dataclass(frozen=True)
+class Fp8Stack:
+    """One projection of all of a layer's experts, as ModelOpt has it: [experts, in, out].
+
+    Its one scale is read as one for each row, so that gate and up can be parted.
+    """
+
+    codes: Stored
+    scale: Stored
+    scheme = PER_CHANNEL
+
+    @property
+    def tensors(self) -> list[Stored]:
+        return [self.codes, self.scale]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, columns, rows = self.codes.shape
+        return experts, rows, columns
+
+    def read(self, experts: range) -> Iterator[Fp8Weight]:
+        whole = self._whole()
+        scale = whole.scale.expand(self.shape[1], 1)
+        return (Fp8Weight(whole.codes[each].T, scale, self.scheme) for each in experts)
+
+    def as_float(self) -> Stored:
+        return dataclasses.replace(self.codes, dtype="F32", read=lambda: self._whole().dequantize())
+
+    def _whole(self) -> Fp8Weight:
+        return Fp8Layer(PER_TENSOR, self.codes, self.scale).read()
+
+
+def take_fp8_layers(tensors: dict[str, Stored]) -> dict[str, Fp8Layer | Fp8Stack]:
+    """Moves the FP8 matrices and stacks that have a scale out of `tensors`, unread."""
+    layers: dict[str, Fp8Layer | Fp8Stack] = {}
     for codes in list(tensors.values()):
         if (codes.own_name, codes.dtype, len(codes.shape)) == ("weight", "F8_E4M3", 2):
             names = (f"{codes.owner}.{each}" for each in SCALE_NAMES)
             if scale := next((tensors.pop(name) for name in names if name in tensors), None):
                 del tensors[codes.name]
                 layers[codes.owner] = Fp8Layer(_format_of(codes, scale), codes, scale)
+        is_of_experts = is_stack(codes.name) and (codes.dtype, len(codes.shape)) == ("F8_E4M3", 3)
+        if is_of_experts and (scale := tensors.pop(f"{codes.name}_weight_scale", None)):
+            check_one_float(scale)
+            layers[codes.name] = Fp8Stack(tensors.pop(codes.name), scale)
     return layers
 
 

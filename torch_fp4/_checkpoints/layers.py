@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_fp4 import layouts
 from torch_fp4._checkpoints import scales
-from torch_fp4._checkpoints.fp8 import Fp8Layer
+from torch_fp4._checkpoints.fp8 import Fp8Layer, Fp8Stack
 from torch_fp4._checkpoints.stored import Stored
 from torch_fp4._formats import Format
 from torch_fp4._quantized import Quantized
@@ -118,4 +118,4 @@ class OtherLayer:
         return self.tensors[0].dtype.lower()
 
 
-Layer = PackedLayer | PackedStack | Fp8Layer | OtherLayer
+Layer = PackedLayer | PackedStack | Fp8Layer | Fp8Stack | OtherLayer

@@ -26,3 +26,12 @@ def check_global_scale(where: str, scale: Tensor) -> None:
             f"{where} must be positive and finite, as must its reciprocal, "
             f"got {float(scale[~good].flatten()[0])}"
         )
+
+
+def one_global_scale(name: str, scale: Tensor) -> Tensor:
+    """The one value, of shape [1], that a checkpoint has for all of a layer's rows."""
+    check_global_scale(name, scale)
+    distinct: Tensor = scale.unique()
+    if len(distinct) != 1:
+        raise ValueError(f"{name} differs by row, which a checkpoint cannot store")
+    return distinct

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torch_fp4._checkpoints.folder import INDEX, SINGLE_FILE, Folder
+from torch_fp4._checkpoints.folder import Folder
 from torch_fp4._checkpoints.stored import Stored
 
 # Each is opened before any tensor is checked. The largest models have a few hundred.
@@ -28,7 +28,7 @@ def open_shards(folder: Folder, files: Iterable[Path] | None, *, mapped: bool) -
         if path.suffix != ".safetensors":
             raise ValueError(f"{path} is never loaded, as pickled weights can run code")
         if not os.path.isfile(path):  # Path.is_file raises for a name that is too long
-            raise FileNotFoundError(f"{folder.name} has no {path.name}, which {INDEX} lists")
+            raise FileNotFoundError(f"{folder.name} has no {path.name}, which {folder.index} lists")
     opener = functools.lru_cache(_MAX_OPEN_SHARDS)(functools.partial(_open_file, mapped=mapped))
     shards = {path: _read_header(path, opener) for path in paths}
     # A tensor that the index leaves out still counts: it may change what its layer means.
@@ -37,14 +37,17 @@ def open_shards(folder: Folder, files: Iterable[Path] | None, *, mapped: bool) -
         if (shard := shards.get(folder.path / file_name)) is None:
             continue  # the caller chose other files
         if name not in shard:
-            raise ValueError(f"{folder.path / file_name} has no {name}, which {INDEX} puts there")
+            raise ValueError(
+                f"{folder.path / file_name} has no {name}, which {folder.index} puts there"
+            )
         tensors[name] = shard[name]
     return tensors
 
 
-def read_index(folder: Folder, index: str = INDEX) -> dict[str, str]:
+def read_index(folder: Folder, index: str | None = None) -> dict[str, str]:
     """The file of each tensor. Where there is a single file too, transformers reads that alone."""
-    if (index == INDEX and folder.has(SINGLE_FILE)) or not folder.has(index):
+    index = index or folder.index
+    if (index == folder.index and folder.has(folder.single_file)) or not folder.has(index):
         return {}
     file_of = folder.read_json(index).get("weight_map")
     if not isinstance(file_of, dict) or not all(isinstance(each, str) for each in file_of.values()):
@@ -71,12 +74,12 @@ def open_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
 
 
 def _find_files(folder: Folder) -> list[Path]:
-    folder.fetch_named([SINGLE_FILE])
-    if folder.has(SINGLE_FILE):
-        return [folder.path / SINGLE_FILE]
-    if not folder.has(INDEX):
+    folder.fetch_named([folder.single_file, folder.index])
+    if folder.has(folder.single_file):
+        return [folder.path / folder.single_file]
+    if not folder.has(folder.index):
         raise FileNotFoundError(
-            f"{folder.name} has neither {SINGLE_FILE} nor {INDEX}; pickled weights "
+            f"{folder.name} has neither {folder.single_file} nor {folder.index}; pickled weights "
             "(.bin, .pt) are never loaded, as they can run code"
         )
     names = sorted(set(read_index(folder).values()))

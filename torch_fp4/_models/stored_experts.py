@@ -1,10 +1,11 @@
-"""Gathers a checkpoint's packed experts into `nn.Experts`.
+"""Gathers a checkpoint's packed experts into `nn.Experts`, or else into `UnfusedExperts`.
 
 Each matrix is read straight into its place, so no second copy of a stack is held, and a rank that
 has some of the experts reads no others.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -12,11 +13,17 @@ from torch.nn import Module
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.experts import NUMBERED_PARTS, ONE_EXPERTS_LAYER, PARTS, STACKS
 from torch_fp4._checkpoints.folder import CONFIG
+from torch_fp4._checkpoints.fp8 import Fp8Layer, Fp8Stack
 from torch_fp4._checkpoints.layers import PackedLayer, PackedStack
 from torch_fp4._checkpoints.stored import Stored
+from torch_fp4._formats import FORMATS
 from torch_fp4.nn._experts import Experts, Projection, empty_like
 from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._packed import Device
+from torch_fp4.nn._unfused_experts import EveryTokenUnfusedExperts, UnfusedExperts, parts_of
+
+_Stack = PackedStack | Fp8Stack
+_Weight = PackedLayer | Fp8Layer | _Stack
 
 
 @dataclass
@@ -24,16 +31,16 @@ class StoredExperts:
     """The tensors of one experts module: a layer for each matrix of each expert, or stacks."""
 
     stored_name: str
-    layers: dict[str, PackedLayer] = field(default_factory=dict)
-    stacks: dict[str, PackedStack] = field(default_factory=dict)
+    layers: dict[str, PackedLayer | Fp8Layer] = field(default_factory=dict)
+    stacks: dict[str, _Stack] = field(default_factory=dict)
     biases: dict[str, Stored] = field(default_factory=dict)  # by the name of the layer or stack
 
     @property
-    def packed(self) -> dict[str, PackedLayer | PackedStack]:
+    def packed(self) -> dict[str, _Weight]:
         return {**self.stacks, **self.layers}
 
     @property
-    def first(self) -> PackedLayer | PackedStack:
+    def first(self) -> _Weight:
         return next(iter(self.packed.values()))
 
     @property
@@ -41,10 +48,10 @@ class StoredExperts:
         weights = (each for packed in self.packed.values() for each in packed.tensors)
         return [*weights, *self.biases.values()]
 
-    def empty_module(self, original: Module) -> Experts:
+    def empty_module(self, original: Module, is_rotated: bool = False) -> Experts:
         """The module on the meta device. Refuses tensors that do not fill it exactly."""
         try:
-            experts = empty_like(FloatExperts.of(original), self.first.format.name, "meta")
+            experts = self._empty_like(FloatExperts.of(original), is_rotated)
         except ValueError as error:
             raise ValueError(f"{self.first.codes} cannot stay packed: {error}") from None
         unused = self.packed
@@ -52,7 +59,8 @@ class StoredExperts:
             if name not in unused:
                 raise ValueError(f"{self.first.codes} is packed, but {name} is missing or is not")
             *rows, row_bytes = projection.weight[where].shape
-            self._check(name, unused.pop(name), (*rows, 2 * row_bytes), projection)
+            columns = 2 * row_bytes if isinstance(projection, Projection) else row_bytes
+            self._check(name, unused.pop(name), (*rows, columns), projection)
         for packed in unused.values():
             raise ValueError(f"{packed.codes} has no place in the experts that {CONFIG} describes")
         return experts.eval()
@@ -62,39 +70,67 @@ class StoredExperts:
         experts.to_empty(device=device)
         held = experts._held()
         for name, (projection, (expert, rows)) in self._places(experts).items():
-            bias = projection.operands().bias
+            bias = projection.operands().bias if type(projection) is Projection else projection.bias
             if isinstance(expert, slice):
                 _copy_stack(self.stacks[name], held, projection)
                 if bias is not None:
                     bias.copy_(self.biases[name].read()[held.start : held.stop])
             elif expert in held:
                 where = (expert - held.start, rows)
-                projection.store(where, self.layers[name].read())
+                _copy_layer(self.layers[name], projection, where)
                 if bias is not None:
                     bias[where].copy_(self.biases[name].read())
 
-    def _places(self, experts: Experts) -> dict[str, tuple[Projection, tuple[int | slice, slice]]]:
+    def names_by_part(self, experts: Experts) -> dict[str, list[str]]:
+        """For "gate", "up" and "down", the layer that each expert must have."""
+        count = experts.num_experts
+        return {
+            part: [self._name(each, part) for each in range(count)] for part in experts._parts()
+        }
+
+    def _name(self, expert: int, part: str) -> str:
+        is_numbered = next(iter(self.layers)).endswith(tuple(NUMBERED_PARTS.values()))
+        return f"{self.stored_name}.{expert}.{(NUMBERED_PARTS if is_numbered else PARTS)[part]}"
+
+    def _empty_like(self, source: FloatExperts, is_rotated: bool) -> Experts:
+        """The first expert says how each of the matrices is stored."""
+        if self.stacks:
+            firsts = {part: f"{self.stored_name}.{stack}" for part, stack in STACKS.items()}
+        else:
+            firsts = {part: self._name(0, part) for part in parts_of(source.form.is_gated)}
+        packed = self.packed
+        formats = {part: packed.get(name, self.first).scheme for part, name in firsts.items()}
+        scaled = {name for name, each in self.layers.items() if _pre_quant_scale(each)}
+        is_one_fp4 = len(set(formats.values())) == 1 and formats["down"] in FORMATS
+        if is_one_fp4 and not scaled and not is_rotated:
+            return empty_like(source, formats["down"], "meta")
+        kind = EveryTokenUnfusedExperts if source.form.takes_every_token else UnfusedExperts
+        experts = kind(source, formats)
+        for part, names in self.names_by_part(experts).items() if scaled else ():
+            if scaled.intersection(names):
+                width = experts.intermediate_size if part == "down" else experts.hidden_size
+                factors = torch.empty(len(names), width, dtype=torch.float32, device="meta")
+                experts._parts()[part][0].register_buffer("pre_quant_scale", factors)
+        return experts
+
+    def _places(self, experts: Experts) -> dict[str, tuple[Any, tuple[int | slice, slice]]]:
         """Each layer or stack that there must be, and the experts and rows that it fills."""
         if self.stacks:
             return {
                 f"{self.stored_name}.{stack}": (getattr(experts, name), (slice(None),) * 2)
                 for name, stack in STACKS.items()
             }
-        is_numbered = next(iter(self.layers)).endswith(tuple(NUMBERED_PARTS.values()))
-        names = NUMBERED_PARTS if is_numbered else PARTS
         return {
-            f"{self.stored_name}.{expert}.{names[part]}": (projection, (expert, rows))
+            self._name(expert, part): (projection, (expert, rows))
             for part, (projection, rows) in experts._parts().items()
             for expert in range(experts.num_experts)
         }
 
-    def _check(
-        self, name: str, packed: PackedLayer | PackedStack, shape: tuple[int, ...], to: Projection
-    ) -> None:
-        if packed.format.name != to.format:
+    def _check(self, name: str, packed: _Weight, shape: tuple[int, ...], to: Projection) -> None:
+        if packed.scheme != to.format:
             raise ValueError(
-                f"{packed.codes} is {packed.format.name} and {self.first.codes.name} is "
-                f"{to.format}, but a layer's experts must have one format"
+                f"{packed.codes} is {packed.scheme} and the first expert has {to.format}, "
+                "but a layer's experts must have one format"
             )
         if packed.shape != shape:
             raise ValueError(
@@ -112,24 +148,38 @@ class StoredExperts:
             )
 
 
-def _copy_stack(stack: PackedStack, held: range, to: Projection) -> None:
+def _pre_quant_scale(layer: PackedLayer | Fp8Layer) -> Stored | None:
+    return layer.pre_quant_scale if isinstance(layer, PackedLayer) else None
+
+
+def _copy_layer(layer: PackedLayer | Fp8Layer, to: Any, where: tuple[int, slice]) -> None:
+    to.store(where, layer.read())
+    # An expert that calibration never reached has none.
+    if isinstance(layer, PackedLayer) and hasattr(to, "pre_quant_scale"):
+        factors = layer.read_pre_quant_scale()
+        to.pre_quant_scale[where[0]] = 1 if factors is None else factors
+
+
+def _copy_stack(stack: _Stack, held: range, to: Any) -> None:
     """A function, so that no view keeps this stack in memory while the next one is read."""
     for index, weight in enumerate(stack.read(held)):
         to.store((index,), weight)
 
 
-def _bias_name(name: str, packed: PackedLayer | PackedStack) -> str:
-    return f"{name}_bias" if isinstance(packed, PackedStack) else f"{name}.bias"
+def _bias_name(name: str, packed: _Weight) -> str:
+    return f"{name}_bias" if isinstance(packed, _Stack) else f"{name}.bias"
 
 
 def gather_experts(checkpoint: Checkpoint) -> list[StoredExperts]:
     """Only a model can tell whether numbered layers are experts, or just a list of layers."""
     found: dict[str, StoredExperts] = {}
     for name, layer in checkpoint.layers.items():
-        if isinstance(layer, PackedStack):
+        if isinstance(layer, _Stack):
             owner = name.rpartition(".")[0]
             found.setdefault(owner, StoredExperts(owner)).stacks[name] = layer
-        elif isinstance(layer, PackedLayer) and (match := ONE_EXPERTS_LAYER.fullmatch(name)):
+        elif isinstance(layer, PackedLayer | Fp8Layer) and (
+            match := ONE_EXPERTS_LAYER.fullmatch(name)
+        ):
             owner = match["owner"]
             found.setdefault(owner, StoredExperts(owner)).layers[name] = layer
         else:

@@ -9,11 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
-from torch._C import _len_torch_dispatch_stack as _dispatch_modes
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.nn import Parameter
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_fp4._private_names.torch import (
+    DisableTorchFunctionSubclass,
+    OpOverload,
+    OpOverloadPacket,
+    len_torch_dispatch_stack,
+    tree_leaves,
+    tree_map_only,
+)
 
 # Operations whose uint8 result is still the layer's bytes. SWA divides the result of `sub`.
 _KEEP_BYTES = {
@@ -36,10 +41,10 @@ class PackedBytesError(RuntimeError):
     def __str__(self) -> str:
         return (
             f"{self.args[0]}. The weight and weight_scale of a packed FP4 layer are uint8 bytes, "
-            "not numbers, so no adapter can be merged into them, nor can they be averaged or "
-            "initialised. Do that in the float model, and quantise it afterwards; or leave the "
-            "layer in float with skip=. torch.ops.fp4.dequantize gives a weight's values, and "
-            ".view(torch.uint8) its bytes"
+            "not numbers, so they cannot be added to, averaged or initialised. "
+            "torch_fp4.merge_adapter merges an adapter; for the rest, call dequantize_model "
+            "first, or leave the layer in float with skip=. torch.ops.fp4.dequantize gives a "
+            "weight's values, and .view(torch.uint8) its bytes"
         )
 
 
@@ -63,7 +68,8 @@ class Bytes(Tensor):
                 return func(*args, **kwargs)
         is_op = isinstance(func, OpOverload | OpOverloadPacket)
         # Another tensor type has rules of its own, and fake tensors refuse types unknown to them.
-        if not all(issubclass(each, Bytes) for each in types) or (is_op and _dispatch_modes()):
+        has_other_type = not all(issubclass(each, Bytes) for each in types)
+        if has_other_type or (is_op and len_torch_dispatch_stack()):
             args, kwargs = tree_map_only(Bytes, plain, (args, kwargs))
             return func(*args, **kwargs)
         with DisableTorchFunctionSubclass():

@@ -14,6 +14,20 @@ from torch.nn import Module
 
 Activation = Callable[[Tensor], Tensor]
 
+# transformers' activations that `fp4::experts` has, with a gate and without.
+_NAMES_IN_OP = {
+    ("GELUActivation", True): "geglu",
+    ("GELUTanh", True): "geglu_tanh",
+    ("NewGELUActivation", True): "geglu_tanh",
+    ("ReLUSquaredActivation", False): "relu2",
+}
+
+
+def name_in_op(activation: Activation, is_gated: bool) -> str | None:
+    kind = type(activation)
+    is_known = kind.__module__ == "transformers.activations"
+    return _NAMES_IN_OP.get((kind.__name__, is_gated)) if is_known else None
+
 
 def _names(is_gated: bool) -> dict[str, str]:
     """transformers' names for the projections, by ours."""

@@ -3,7 +3,7 @@
 It has no kernel of its own. A call expands a slab of rows at a time to float32 for torch's matmul.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,8 +63,7 @@ class Fp8Linear(PackedModule, torch.nn.Linear):
             raise ValueError(f"input must be [..., {self.in_features}], got {list(input.shape)}")
         if (device := input.device.type) != "meta" and torch.is_autocast_enabled(device):
             input = input.to(torch.get_autocast_dtype(device))
-        y: Tensor = _Product.apply(input.float(), self.weight, self.weight_scale, self.format, True)
-        return (y if self.bias is None else y + self.bias).to(input.dtype)
+        return linear(input, self.weight, self.weight_scale, self.format, self.bias)
 
     def fp8_weight(self) -> fp8.Fp8Weight:
         return fp8.Fp8Weight(self.weight.view(torch.uint8), self.weight_scale, self.format)
@@ -90,11 +89,28 @@ class Fp8Linear(PackedModule, torch.nn.Linear):
         Module._load_from_state_dict(self, state_dict, prefix, *rest)
 
 
+def linear(x: Tensor, codes: Tensor, scale: Tensor, format: str, bias: Tensor | None) -> Tensor:
+    """`x @ w.T + bias` in the dtype of x, for the parts of an `Fp8Weight`."""
+    return cast(Tensor, _Product.apply(x, codes, scale, format, True, bias))
+
+
 # An op, so that a compiler neither unrolls the slabs nor keeps them for the backward pass.
 @torch.library.custom_op("_fp8::product", mutates_args=())
-def _product(x: Tensor, codes: Tensor, scale: Tensor, format: str, transposed: bool) -> Tensor:
-    """`x @ w.T` or `x @ w`, in float32."""
-    weight, (n, k), block_rows = fp8.Fp8Weight(codes, scale, format), codes.shape, fp8.BLOCK[0]
+def _product(
+    x: Tensor,
+    codes: Tensor,
+    scale: Tensor,
+    format: str,
+    transposed: bool,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`x @ w.T + bias` or `x @ w + bias`, in the dtype of x."""
+    y = _product_by_slabs(x, fp8.Fp8Weight(codes, scale, format), transposed)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _product_by_slabs(x: Tensor, weight: fp8.Fp8Weight, transposed: bool) -> Tensor:
+    (n, k), block_rows = weight.codes.shape, fp8.BLOCK[0]
     step = max(_SLAB_VALUES // max(k, 1) // block_rows, 1) * block_rows
     # torch's flags may let a float32 product round its operands, and leave a float64 one alone.
     backend: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
@@ -113,7 +129,7 @@ def _product(x: Tensor, codes: Tensor, scale: Tensor, format: str, transposed: b
 
 
 @_product.register_fake
-def _(x: Tensor, codes: Tensor, scale: Tensor, format: str, transposed: bool) -> Tensor:
+def _(x: Tensor, codes: Tensor, scale: Tensor, format: str, transposed: bool, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], codes.shape[0 if transposed else 1])
 
 
@@ -121,15 +137,23 @@ class _Product(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, codes: Tensor, scale: Tensor, format: str, transposed: bool) -> Any:
-        return torch.ops._fp8.product.default(x, codes, scale, format, transposed)
+    def forward(
+        x: Tensor, codes: Tensor, scale: Tensor, format: str, transposed: bool, bias: Tensor | None
+    ) -> Any:
+        return torch.ops._fp8.product.default(x, codes, scale, format, transposed, bias)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, codes, scale, ctx.format, ctx.transposed = inputs
+        _, codes, scale, ctx.format, ctx.transposed, bias = inputs
+        ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.save_for_backward(codes, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        grad_x = _Product.apply(grad, *ctx.saved_tensors, ctx.format, not ctx.transposed)
-        return grad_x, None, None, None, None
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_x = _Product.apply(grad, *ctx.saved_tensors, ctx.format, not ctx.transposed, None)
+        if ctx.bias_dtype is not None:
+            rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+            grad_bias = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        return grad_x, None, None, None, None, grad_bias

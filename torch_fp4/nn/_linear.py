@@ -9,10 +9,9 @@ from torch.nn import Parameter
 from torch_fp4 import _checks
 from torch_fp4._formats import NVFP4, ROW
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
-from torch_fp4.nn._bytes import plain
 from torch_fp4.nn._call import call_op
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
-from torch_fp4.nn._saved_form import restore_linear
+from torch_fp4.nn._saved_form import restore_weight
 
 _GEMM = torch.ops.fp4.gemm.default
 
@@ -105,16 +104,11 @@ class Linear(PackedModule, torch.nn.Linear):
         operands = input, codes, scale, None, global_scale, x_global_scale, bias
         return call_op(_GEMM, operands, {"format": self.format, "quantize_x": self.quantize_x})
 
-    def _quantized(self) -> Quantized:
-        """The weight, in ordinary tensors that share its memory."""
-        codes, scale = plain(self.weight), plain(self.weight_scale)
-        return Quantized(codes, scale, self.weight_global_scale, self.format)
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format!r}, quantize_x={self.quantize_x}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        restore_linear(self, state_dict, prefix)
+        restore_weight(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _fit_global_scale(self, name: str, global_scale: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from torch.nn import Module, Parameter
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._private_names.torch import DisableTorchFunctionSubclass
+from torch_fp4._quantized import Quantized
 from torch_fp4.nn._bytes import Bytes, Codes, PackedBytesError, plain
 
 Device = torch.device | str | int | None
@@ -66,6 +68,11 @@ class PackedModule(Module):
         except KeyError:  # DataParallel's replicas and parametrisations keep them elsewhere
             return self.weight, self.weight_scale, self.weight_global_scale, self.bias
 
+    def _quantized(self) -> Quantized:
+        """A 4-bit weight, in ordinary tensors that share its memory."""
+        codes, scale = plain(self.weight), plain(self.weight_scale)
+        return Quantized(codes, scale, self.weight_global_scale, self.format)
+
     def _guard_bytes(self) -> None:
         for name, kind in _BYTE_TYPES.items():
             held = self._parameters.get(name)
@@ -102,7 +109,7 @@ class PackedModule(Module):
     def reset_parameters(self) -> None:
         self.weight.zero_()
         self.weight_scale.fill_(FORMATS[self.format].unit_scale)
-        for global_scale in self.buffers():
+        for global_scale in self.buffers(recurse=False):
             global_scale.fill_(1)
         if isinstance(self.bias, Tensor):
             self.bias.zero_()
@@ -116,7 +123,7 @@ class PackedModule(Module):
                 return tensor.to(result.device)
             return result
 
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             super()._apply(keeping_dtype, recurse)
         self._guard_bytes()
         return self

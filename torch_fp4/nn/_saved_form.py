@@ -13,10 +13,11 @@ from torch_fp4._checkpoints.experts import NUMBERED_PARTS, PARTS, STACKS
 from torch_fp4._checkpoints.exporters import gpt_oss
 from torch_fp4._checkpoints.exporters.compressed_tensors import CompressedTensors
 from torch_fp4._checkpoints.exporters.modelopt import ModelOpt
+from torch_fp4._formats import FORMATS
+from torch_fp4.nn._packed import PackedModule
 
 if TYPE_CHECKING:
     from torch_fp4.nn._experts import Experts
-    from torch_fp4.nn._linear import Linear
 
 _GLOBAL_SCALES = ("weight_global_scale", "input_global_scale")
 _SAVED_NAMES = {
@@ -24,11 +25,12 @@ _SAVED_NAMES = {
     "weight_scale": "weight_scale",
     "weight_global_scale": CompressedTensors.weight_global_scale,
     "bias": "bias",
+    "pre_quant_scale": "pre_quant_scale",
 }
 _STACK_ENDINGS = {"weight": gpt_oss.CODES, "weight_scale": gpt_oss.SCALE, "bias": "_bias"}
 
 
-def restore_linear(layer: "Linear", state: dict[str, Any], prefix: str) -> None:
+def restore_weight(layer: PackedModule, state: dict[str, Any], prefix: str) -> None:
     if f"{prefix}{ModelOpt.weight_global_scale}" in state:
         raise _for_from_pretrained(f"{prefix}{ModelOpt.weight_global_scale}")
     codes = state.pop(f"{prefix}{CompressedTensors.codes}", None)
@@ -37,7 +39,7 @@ def restore_linear(layer: "Linear", state: dict[str, Any], prefix: str) -> None:
     if codes is not None:
         state[f"{prefix}weight"] = codes
     for name in _GLOBAL_SCALES:
-        given, held = state.get(prefix + name), getattr(layer, name)
+        given, held = state.get(prefix + name), getattr(layer, name, None)
         is_own_shape = held is not None and held.shape == (1,)
         if given is not None and (codes is not None or (given.shape == (1,) and not is_own_shape)):
             state[prefix + name] = _factor(prefix + name, given, held, codes is not None)
@@ -45,7 +47,7 @@ def restore_linear(layer: "Linear", state: dict[str, Any], prefix: str) -> None:
 
 def restore_experts(experts: "Experts", state: dict[str, Any], prefix: str) -> None:
     """A shard may hold only some of the experts, so the rest keep what they have."""
-    own = tuple(f"{prefix}{name}." for name in STACKS)
+    own = tuple(f"{prefix}{name}." for name, _ in experts.named_children())
     saved = [key for key in state if key.startswith(prefix) and not key.startswith(own)]
     places = _places(experts) if saved else {}
     for key in saved:
@@ -56,7 +58,8 @@ def restore_experts(experts: "Experts", state: dict[str, Any], prefix: str) -> N
                 raise _for_from_pretrained(key)
             continue
         name, where = place
-        held = experts.get_submodule(name.partition(".")[0]).state_dict()[name.partition(".")[2]]
+        owner, _, own_name = name.rpartition(".")
+        held = experts.get_submodule(owner).state_dict()[own_name]
         if held.is_meta or type(held) is not Tensor:
             raise _for_from_pretrained(key)
         if prefix + name not in state:
@@ -67,16 +70,19 @@ def restore_experts(experts: "Experts", state: dict[str, Any], prefix: str) -> N
 def _places(experts: "Experts") -> dict[str, tuple[str, Any]]:
     """For each saved name, the tensor of the state that holds it, and where."""
     places: dict[str, tuple[str, Any]] = {}
-    for own, stack in STACKS.items():
-        projection = getattr(experts, own)
-        held = [name for name in _SAVED_NAMES if getattr(projection, name) is not None]
-        for name in set(held) & set(_STACK_ENDINGS):
-            places[stack + _STACK_ENDINGS[name]] = f"{own}.{name}", slice(None)
+    for own, projection in experts.named_modules():
+        if not isinstance(projection, PackedModule):
+            continue
+        is_fp4 = projection.format in FORMATS
+        saved_names = _SAVED_NAMES if is_fp4 else _SAVED_NAMES | {"weight": "weight"}
+        held = [name for name in saved_names if getattr(projection, name, None) is not None]
+        for name in set(held) & set(_STACK_ENDINGS) if is_fp4 and own in STACKS else ():
+            places[STACKS[own] + _STACK_ENDINGS[name]] = f"{own}.{name}", slice(None)
         for part, (owner, rows) in experts._parts().items():
             for expert in range(experts.num_experts) if owner is projection else ():
                 for layer in (PARTS[part], NUMBERED_PARTS[part]):
                     for name in held:
-                        saved = f"{expert}.{layer}.{_SAVED_NAMES[name]}"
+                        saved = f"{expert}.{layer}.{saved_names[name]}"
                         places[saved] = f"{own}.{name}", (expert, rows)
     return places
 
@@ -115,9 +121,8 @@ def _is_reciprocal(divisor: Tensor, factor: Tensor) -> bool:
 
 def adapter_on_experts(target: str) -> ValueError:
     return ValueError(
-        f"the adapter targets {target}, but packed FP4 experts take no adapter yet. Name only "
-        "other layers, such as q_proj, k_proj, v_proj and o_proj, in target_modules and "
-        "target_parameters, or quantise with skip='experts'"
+        f"the adapter holds {target}, but its config puts no such LoRA on those packed experts; "
+        "a LoRA on experts takes no dropout, bias or DoRA, and covers all of a layer's experts"
     )
 
 

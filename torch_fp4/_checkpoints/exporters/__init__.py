@@ -7,7 +7,7 @@ from torch_fp4._checkpoints.exporters.auto_round import AutoRound
 from torch_fp4._checkpoints.exporters.compressed_tensors import CompressedTensors
 from torch_fp4._checkpoints.exporters.gpt_oss import GptOss
 from torch_fp4._checkpoints.exporters.modelopt import ModelOpt
-from torch_fp4._checkpoints.exporters.plain_fp8 import PlainFp8
+from torch_fp4._checkpoints.exporters.plain_fp8 import EXPERT_DTYPE, PlainFp8
 from torch_fp4._checkpoints.exporters.quark import Quark
 
 _BY_METHOD = {
@@ -20,8 +20,16 @@ _BY_METHOD = {
 def settings_in(config: Settings) -> Any:
     """A config's `quantization_config`, which a model with several parts may keep in its text's."""
     holders = (config, config.get("text_config"))
-    found = (each.get("quantization_config") for each in holders if isinstance(each, dict))
+    found = (own_settings(each) for each in holders if isinstance(each, dict))
     return next(filter(None, found), None)
+
+
+def own_settings(config: Settings) -> Any:
+    """DeepSeek says that its experts are FP4 beside its `quantization_config`, not within it."""
+    settings = config.get("quantization_config")
+    if isinstance(settings, dict) and _method_of(settings) == "fp8" and EXPERT_DTYPE in config:
+        return settings | {EXPERT_DTYPE: config[EXPERT_DTYPE]}
+    return settings
 
 
 def convention_of(settings: Any, where: str) -> Convention:

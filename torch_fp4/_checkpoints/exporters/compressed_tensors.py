@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_fp4._checkpoints import fp8, scales
 from torch_fp4._checkpoints.convention import Convention, Settings
 from torch_fp4._checkpoints.exporters.plain_fp8 import unsupported_blocks
+from torch_fp4._checkpoints.transforms import unsupported_transforms
 from torch_fp4._formats import FORMATS, MXFP4, NVFP4
 from torch_fp4._quantized import Quantized
 
@@ -48,11 +49,7 @@ class CompressedTensors(Convention):
         yield from unsupported_groups(self.settings)
         if (self.settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
             yield "sparse storage (sparsity_config)"
-        transforms = (self.settings.get("transform_config") or {}).get("config_groups", {})
-        for name, group in transforms.items():
-            # These two locations are already folded into the weights.
-            if {each["location"] for each in group["apply"]} - {"weight_input", "weight_output"}:
-                yield f"a transform of activations at run time (transform_config {name})"
+        yield from unsupported_transforms(self.settings)
 
 
 def unsupported_groups(settings: Settings) -> Iterator[str]:
@@ -68,18 +65,22 @@ def tensors_of(
     layer: str, weight: Quantized, input_global_scale: Tensor | None = None
 ) -> dict[str, Tensor]:
     """What to store for a layer's weight. The codes and block scales are not copied."""
-    scales.check_block_scales(f"{layer}.weight_scale", weight.scale, weight.format)
     tensors = {
         f"{layer}.{CompressedTensors.codes}": weight.codes,
-        f"{layer}.weight_scale": weight.scale.view(_scale_dtype(weight.format)),
+        **stored_block_scales(layer, weight),
     }
     for name, factor in (
         (f"{layer}.{CompressedTensors.weight_global_scale}", weight.global_scale),
         (f"{layer}.{CompressedTensors.input_global_scale}", input_global_scale),
     ):
         if factor is not None:
-            tensors[name] = _divisor(name, factor)
+            tensors[name] = scales.one_global_scale(name, factor).reciprocal()
     return tensors
+
+
+def stored_block_scales(layer: str, weight: Quantized) -> dict[str, Tensor]:
+    scales.check_block_scales(name := f"{layer}.weight_scale", weight.scale, weight.format)
+    return {name: weight.scale.view(_scale_dtype(weight.format))}
 
 
 def tensors_of_fp8(layer: str, weight: fp8.Fp8Weight) -> dict[str, Tensor]:
@@ -143,11 +144,3 @@ def _settings_of_fp8_group(format: str, targets: list[str]) -> dict[str, Any]:
 
 def _scale_dtype(format: str) -> torch.dtype:
     return NVFP4.scale_dtype if format == NVFP4.name else torch.uint8
-
-
-def _divisor(name: str, global_scale: Tensor) -> Tensor:
-    scales.check_global_scale(name, global_scale)
-    if len(distinct := global_scale.unique()) != 1:
-        raise ValueError(f"{name} differs by row, which compressed-tensors cannot store")
-    divisor: Tensor = distinct.reciprocal()
-    return divisor

@@ -1,11 +1,18 @@
 """NVIDIA's Model Optimizer. Global scales multiply; stacks of experts are [experts, in, out]."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
+from torch import Tensor
+
+from torch_fp4._checkpoints import fp8, scales
 from torch_fp4._checkpoints.convention import Convention
 from torch_fp4._checkpoints.experts import is_stack
-from torch_fp4._checkpoints.exporters.compressed_tensors import unsupported_groups
+from torch_fp4._checkpoints.exporters.compressed_tensors import (
+    stored_block_scales,
+    unsupported_groups,
+)
 from torch_fp4._checkpoints.exporters.plain_fp8 import PlainFp8, unsupported_blocks
 from torch_fp4._checkpoints.layers import PackedLayer, PackedStack
 from torch_fp4._checkpoints.stored import (
@@ -16,12 +23,18 @@ from torch_fp4._checkpoints.stored import (
     check_one_float,
     take_scale,
 )
-from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._formats import FORMATS, MXFP4, NVFP4
+from torch_fp4._quantized import Quantized
 
-_PLAIN_ALGORITHMS = (
-    *("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
-    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
-)
+_SAVED_AS = {
+    NVFP4.name: "NVFP4_AWQ",
+    MXFP4.name: "MXFP4",
+    fp8.PER_TENSOR: "FP8",
+    fp8.PER_CHANNEL: "FP8_PER_CHANNEL_PER_TOKEN",
+    fp8.PER_BLOCK: "FP8_PB_WO",
+    fp8.MXFP8: "MXFP8",
+}
+_PLAIN_ALGORITHMS = (*_SAVED_AS.values(), "NVFP4", "W4A16_NVFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 
 
 class ModelOpt(Convention):
@@ -113,3 +126,34 @@ class ModelOpt(Convention):
             is_high_nibble_first=self.is_high_nibble_first,
             is_transposed=True,
         )
+
+
+def tensors_of(
+    layer: str, weight: Quantized, input_global_scale: Tensor | None, pre_quant_scale: Tensor | None
+) -> dict[str, Tensor]:
+    """What to store for a layer's weight. The codes and block scales are not copied."""
+    tensors = {f"{layer}.{ModelOpt.codes}": weight.codes, **stored_block_scales(layer, weight)}
+    for name, factor in (
+        (f"{layer}.{ModelOpt.weight_global_scale}", weight.global_scale),
+        (f"{layer}.{ModelOpt.input_global_scale}", input_global_scale),
+    ):
+        if factor is not None:
+            tensors[name] = scales.one_global_scale(name, factor).reshape(())
+    if pre_quant_scale is not None:
+        scales.check_global_scale(f"{layer}.pre_quant_scale", pre_quant_scale)
+        tensors[f"{layer}.pre_quant_scale"] = pre_quant_scale
+    return tensors
+
+
+def settings_of_awq(formats: Mapping[str, str], ignore: list[str]) -> dict[str, Any]:
+    """`formats` has each quantised layer's."""
+
+    def algorithm(format: str) -> dict[str, Any]:
+        block = {"group_size": FORMATS[format].block_size} if format in FORMATS else {}
+        return {"quant_algo": _SAVED_AS[format], **block}
+
+    settings = {"quant_method": ModelOpt.methods[0], "pre_quant_scale": True, "ignore": ignore}
+    if len(distinct := set(formats.values())) == 1:
+        return settings | algorithm(distinct.pop())
+    layers = {name: algorithm(format) for name, format in formats.items()}
+    return settings | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}

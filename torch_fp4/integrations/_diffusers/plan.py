@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
-from torch_fp4._checkpoints.fp8 import Fp8Layer
+from torch_fp4._checkpoints.fp8 import BLOCK, PER_BLOCK, PER_TENSOR, Fp8Layer, Fp8Weight
 from torch_fp4._checkpoints.layers import PackedLayer
 from torch_fp4._checkpoints.stored import FLOAT_DTYPES, Stored
 from torch_fp4._formats import FORMATS
 from torch_fp4._models.quantization import (
     Recipe,
     check_finite_weights,
+    fp8_placeholder_for,
     placeholder_for,
     report,
     report_expanded,
@@ -32,7 +33,7 @@ _PADDING = 16
 class Weight:
     """One of the model's weights: a stored layer, or some of its rows."""
 
-    layer: PackedLayer
+    layer: PackedLayer | Fp8Layer
     rows: Tensor | None = None
     is_weight_only: bool = False
 
@@ -41,12 +42,28 @@ class Weight:
         rows, columns = self.layer.shape
         return rows if self.rows is None else len(self.rows), columns
 
-    def read(self, out_features: int) -> Quantized:
+    @property
+    def cuts_blocks(self) -> bool:
+        """Whether some 128 of its rows, which would share FP8 scales, have different ones."""
+        if self.layer.scheme != PER_BLOCK or self.rows is None:
+            return False
+        return any(len((each // BLOCK[0]).unique()) > 1 for each in self.rows.split(BLOCK[0]))
+
+    def values(self, out_features: int) -> Tensor:
+        return self.layer.read().dequantize()[self._rows(out_features)]
+
+    def read(self, out_features: int) -> Quantized | Fp8Weight:
         """A copy, so that the model outlives its file."""
-        whole = self.layer.read()
-        rows = torch.arange(out_features) if self.rows is None else self.rows
+        whole, rows = self.layer.read(), self._rows(out_features)
+        if isinstance(whole, Fp8Weight):
+            of_scale = {PER_TENSOR: rows[:1] * 0, PER_BLOCK: rows[:: BLOCK[0]] // BLOCK[0]}
+            scale = whole.scale[of_scale.get(whole.format, rows)]
+            return Fp8Weight(whole.codes[rows], scale, whole.format)
         global_scale = _copy(whole.global_scale)
         return Quantized(whole.codes[rows], whole.scale[rows], global_scale, whole.format)
+
+    def _rows(self, out_features: int) -> Tensor:
+        return torch.arange(out_features) if self.rows is None else self.rows
 
 
 def _copy(tensor: Tensor | None) -> Tensor | None:
@@ -61,16 +78,19 @@ class Source:
     read: Callable[[], dict[str, Tensor]]
 
 
-def packed_layers_of(checkpoint: Checkpoint) -> dict[str, PackedLayer]:
-    checkpoint.check_supported()
+def packed_layers_of(checkpoint: Checkpoint) -> dict[str, PackedLayer | Fp8Layer]:
     if checkpoint.convention and checkpoint.convention.settings.get("transform_config"):
         raise ValueError(
             f"{checkpoint.convention.where} has a transform_config, which is not supported in a "
             "diffusion model"
         )
-    layers = {}
+    checkpoint.check_supported()
+    for stored in checkpoint.transforms.values():
+        raise ValueError(f"{stored} is a rotation, which is not supported in a diffusion model")
+    layers: dict[str, PackedLayer | Fp8Layer] = {}
     for name, layer in checkpoint.layers.items():
         if isinstance(layer, Fp8Layer):
+            layers[name] = layer
             continue
         if not isinstance(layer, PackedLayer):
             raise ValueError(f"{layer.tensors[0]} is not supported in a diffusion model")
@@ -81,25 +101,21 @@ def packed_layers_of(checkpoint: Checkpoint) -> dict[str, PackedLayer]:
     return layers
 
 
-def expanded_fp8_of(checkpoint: Checkpoint) -> dict[str, Stored]:
-    """The weights of its FP8 layers, which are read as floats."""
-    layers = {name: each for name, each in checkpoint.layers.items() if isinstance(each, Fp8Layer)}
-    report_expanded(dict.fromkeys(layers, "it is FP8"))
-    return {each.codes.name: each.as_float() for each in layers.values()}
-
-
-def read_float(stored: Stored, dtype: torch.dtype) -> dict[str, Tensor]:
-    return {stored.name: stored.read().to(dtype)}
-
-
 def place_stored(model: Module, weights: Mapping[str, Weight], quantize_x: bool) -> list[Source]:
     """`weights` has the names of the model's layers."""
     modules, sources, expanded = dict(model.named_modules()), [], {}
     for name, weight in weights.items():
+        is_fp8 = isinstance(weight.layer, Fp8Layer)
+        if is_fp8 and name not in modules:
+            continue  # diffusers reports and drops it, as it would a float layer
         original = _linear_for(modules.get(name), weight, type(model).__name__)
         if reason := _why_float(model, name, weight):
             expanded[name] = reason
-            read = partial(_read_expanded, name, weight, original)
+            read = partial(_read_expanded, name, weight, original.weight.shape)
+        elif is_fp8:
+            layer: Module = fp8_placeholder_for(original, weight.layer.scheme)
+            model.set_submodule(name, layer)
+            read = partial(_read_fp8, name, weight, layer)
         else:
             is_w4a4 = quantize_x and not weight.is_weight_only
             layer = placeholder_for(original, weight.layer.scheme, is_w4a4)
@@ -110,18 +126,19 @@ def place_stored(model: Module, weights: Mapping[str, Weight], quantize_x: bool)
     return sources
 
 
-def _linear_for(module: Module | None, weight: Weight, model_name: str) -> torch.nn.Linear:
+def _linear_for(module: Module | None, weight: Weight, model_name: str) -> Any:
     codes = weight.layer.codes
     if module is None:
         raise ValueError(f"{codes} has no place in the {model_name} that the config describes")
-    if not isinstance(module, torch.nn.Linear) or has_own_forward(module):
+    is_fp8 = isinstance(weight.layer, Fp8Layer)
+    if not (_is_plain_linear(module) or (is_fp8 and "weight" in module._parameters)):
         raise ValueError(
             f"{codes} is packed, but belongs to a {type(module).__name__}; "
             "only plain linear layers can stay packed"
         )
-    shape = tuple(module.weight.shape)
+    shape = tuple(module.get_parameter("weight").shape)
     padded = tuple(size + -size % _PADDING for size in shape)
-    may_be_padded = weight.layer.is_high_nibble_first and weight.rows is None
+    may_be_padded = getattr(weight.layer, "is_high_nibble_first", False) and weight.rows is None
     if weight.shape != shape and not (may_be_padded and weight.shape == padded):
         raise ValueError(
             f"{codes} gives a weight of shape {list(weight.shape)}, "
@@ -130,24 +147,38 @@ def _linear_for(module: Module | None, weight: Weight, model_name: str) -> torch
     return module
 
 
+def _is_plain_linear(module: Module) -> bool:
+    return isinstance(module, torch.nn.Linear) and not has_own_forward(module)
+
+
 def _why_float(model: Module, name: str, weight: Weight) -> str | None:
     if not set(name.split(".")).isdisjoint(getattr(model, "_keep_in_fp32_modules", None) or ()):
         return "the model lists it in _keep_in_fp32_modules"
-    block_size = FORMATS[weight.layer.scheme].block_size
-    if model.get_parameter(f"{name}.weight").shape[1] % block_size:
-        return f"in_features is not a multiple of {block_size}"
+    if not _is_plain_linear(module := model.get_submodule(name)):
+        return f"a {type(module).__name__} in FP8"
+    if weight.cuts_blocks:
+        return "diffusers splits it within a block of FP8 scales"
+    format = FORMATS.get(weight.layer.scheme)
+    if format and model.get_parameter(f"{name}.weight").shape[1] % format.block_size:
+        return f"in_features is not a multiple of {format.block_size}"
     return why_weight_is_read(model, name)
 
 
-def _read_expanded(name: str, weight: Weight, original: torch.nn.Linear) -> dict[str, Tensor]:
-    values = weight.read(original.out_features).dequantize()
-    return {f"{name}.weight": values[:, : original.in_features]}
+def _read_expanded(name: str, weight: Weight, shape: torch.Size) -> dict[str, Tensor]:
+    return {f"{name}.weight": weight.values(shape[0])[:, : shape[1]]}
+
+
+def _read_fp8(name: str, weight: Weight, layer: Any) -> dict[str, Tensor]:
+    stored = weight.read(layer.out_features)
+    layer.weight_scale = stored.scale  # past diffusers' loader, as a global scale is
+    return {f"{name}.weight": stored.codes}
 
 
 def _read_packed(name: str, weight: Weight, layer: Any) -> dict[str, Tensor]:
+    assert isinstance(weight.layer, PackedLayer)
     stored = weight.layer if layer.quantize_x else weight.layer.for_weight_only()
     layer.input_global_scale = _copy(stored.read_input_global_scale())
-    packed = weight.read(layer.out_features)
+    packed: Any = weight.read(layer.out_features)
     return _state(name, layer, packed.codes, packed.scale, packed.global_scale)
 
 

@@ -1,13 +1,11 @@
 """Our entry in diffusers' table of quantisers, for folders and for single files."""
 
 import logging
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers.configuration_utils import FrozenDict
-from diffusers.models.model_loading_utils import _determine_param_device
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor
 
@@ -15,6 +13,7 @@ from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.folder import Folder
 from torch_fp4._checkpoints.stored import Stored
 from torch_fp4._models.quantization import leave_float_fast_paths
+from torch_fp4._private_names.diffusers import determine_param_device
 from torch_fp4.integrations._diffusers import plan
 from torch_fp4.integrations._diffusers.config import Fp4Config, recipe_of
 from torch_fp4.integrations._diffusers.single_file import FileRequest
@@ -59,12 +58,7 @@ class Quantizer(DiffusersQuantizer):
         if state_dict is None:
             assert self._checkpoint
             layers = plan.packed_layers_of(self._checkpoint)
-            expanded = plan.expanded_fp8_of(self._checkpoint)
-            where, plain = self._checkpoint.name, self._checkpoint.plain | expanded
-            self._sources += [
-                plan.Source([name], partial(plan.read_float, each, self._dtype))
-                for name, each in expanded.items()
-            ]
+            where, plain = self._checkpoint.name, self._checkpoint.plain
             weights = {name: plan.Weight(layer) for name, layer in layers.items()}
         else:
             assert self._file
@@ -90,7 +84,7 @@ class Quantizer(DiffusersQuantizer):
                 state_dict.update(source.read())
 
     def _device_of(self, layer: str) -> Any:
-        device = _determine_param_device(f"{layer}.weight", self._device_map)
+        device = determine_param_device(f"{layer}.weight", self._device_map)
         return "cpu" if device == "disk" else device
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from torch_fp4.integrations._diffusers import plan
 from torch_fp4.integrations._diffusers.architecture import blank_model
 from torch_fp4.integrations._diffusers.quantizer import Quantizer
 from torch_fp4.nn import Linear
+from torch_fp4.nn._fp8_linear import Fp8Linear
 
 _logger = logging.getLogger("torch_fp4")
 _STEM = "diffusion_pytorch_model"
@@ -60,12 +61,17 @@ def export(model: Any, folder: Path, options: dict[str, Any]) -> Export:
     """What to write. It raises unless that would load again, and leaves `folder` usable."""
     _check_options(folder, options)
     _check_whole(model)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, Linear)}
+    kinds = Linear | Fp8Linear
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
     state = model.state_dict()
     tensors = {name: state[name] for name in state if name.rpartition(".")[0] not in layers}
     targets: dict[Group, list[str]] = {}
     for name, layer in layers.items():
-        tensors |= compressed_tensors.tensors_of(name, layer._quantized(), layer.input_global_scale)
+        if isinstance(layer, Fp8Linear):
+            tensors |= compressed_tensors.tensors_of_fp8(name, layer.fp8_weight())
+        else:
+            weight = layer._quantized()
+            tensors |= compressed_tensors.tensors_of(name, weight, layer.input_global_scale)
         if layer.bias is not None:
             tensors[f"{name}.bias"] = layer.bias.detach()
         targets.setdefault(Group(layer.format, quantize_x=False), []).append(name)
@@ -97,8 +103,8 @@ def _check_whole(model: Any) -> None:
         raise ValueError(f"model must have no other quantiser, got {type(quantizer).__name__}")
     if any(hasattr(each, "base_layer") for each in model.modules()):
         raise ValueError(
-            "model must have no adapter, as none can be merged into packed weights; save that "
-            "with save_lora_adapter, and call unload_lora_weights first"
+            "model must have no adapter; keep that with fuse_lora or save_lora_adapter, "
+            "and call unload_lora_weights first"
         )
     if any(each.is_meta for each in (*model.parameters(), *model.buffers())):
         raise ValueError(

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.loaders import single_file_model, single_file_utils
-from diffusers.utils.hub_utils import _get_model_file
+from diffusers.loaders import single_file_utils
 from torch import Tensor
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
@@ -22,17 +21,18 @@ from torch_fp4._checkpoints.exporters.comfyui import ComfyUi
 from torch_fp4._checkpoints.exporters.compressed_tensors import CompressedTensors
 from torch_fp4._checkpoints.exporters.modelopt import ModelOpt
 from torch_fp4._checkpoints.folder import HUB_OPTIONS
+from torch_fp4._checkpoints.fp8 import Fp8Layer
 from torch_fp4._checkpoints.layers import PackedLayer
 from torch_fp4._checkpoints.shards import open_file
 from torch_fp4._checkpoints.stored import CODE_DTYPES, Stored
 from torch_fp4._formats import BLOCKED
-from torch_fp4.integrations._diffusers.config import COMFYUI, MODELOPT, Fp4Config, Method
-from torch_fp4.integrations._diffusers.plan import (
-    Weight,
-    expanded_fp8_of,
-    packed_layers_of,
-    read_float,
+from torch_fp4._private_names.diffusers import (
+    extract_repo_id_and_weights_name,
+    get_model_file,
+    get_single_file_loadable_mapping_class,
 )
+from torch_fp4.integrations._diffusers.config import COMFYUI, MODELOPT, Fp4Config, Method
+from torch_fp4.integrations._diffusers.plan import Weight, packed_layers_of
 
 # In a file that holds a whole pipeline, the names of the transformer's tensors begin so.
 _PREFIX = "model.diffusion_model."
@@ -46,7 +46,7 @@ class FileRequest:
     name: str
     config: Fp4Config
     device: Any
-    layers: dict[str, PackedLayer] = dataclasses.field(default_factory=dict)
+    layers: dict[str, PackedLayer | Fp8Layer] = dataclasses.field(default_factory=dict)
     convention: Convention | None = None
     quant_method = Method.TORCH_FP4
 
@@ -93,9 +93,7 @@ def load(
         return from_single_file(cls, source, **options)
     name = str(source) if isinstance(source, str | os.PathLike) else "the state dict"
     request = FileRequest(name, config or Fp4Config(), options.get("device") or "cpu")
-    is_transformer = "Transformer" in str(
-        single_file_model._get_single_file_loadable_mapping_class(cls)
-    )
+    is_transformer = "Transformer" in str(get_single_file_loadable_mapping_class(cls))
     tensors, metadata = _open(source, name, options) if is_transformer else ({}, {})
     if not any(_is_fp4(each, tensors) for each in tensors.values()):
         if config:
@@ -107,9 +105,6 @@ def load(
     request.layers = packed_layers_of(checkpoint)
     # A copy of each, so that the model outlives its file.
     state = {key: each.read().clone() for key, each in checkpoint.plain.items()}
-    dtype = options.get("dtype") or options.get("torch_dtype")
-    for stored in expanded_fp8_of(checkpoint).values():
-        state |= read_float(stored, dtype if isinstance(dtype, torch.dtype) else torch.float32)
     if options.get("config") is None and options.get("original_config") is None:
         options |= _default_config(state, request.layers)
     options["quantization_config"] = request
@@ -133,9 +128,9 @@ def _open(
     elif name.endswith(".safetensors"):
         path = name
         if not os.path.isfile(name):
-            repository, file_name = single_file_utils._extract_repo_id_and_weights_name(name)
+            repository, file_name = extract_repo_id_and_weights_name(name)
             hub = {key: options[key] for key in (*HUB_OPTIONS, "proxies") if key in options}
-            path = _get_model_file(repository, weights_name=file_name, **hub)
+            path = get_model_file(repository, weights_name=file_name, **hub)
         tensors, metadata = open_file(Path(path))
     inner = {key.removeprefix(_PREFIX): tensors[key] for key in tensors if key.startswith(_PREFIX)}
     renamed = {key: dataclasses.replace(each, name=key) for key, each in inner.items()}
@@ -194,7 +189,9 @@ def _layouts_that_fit(tensors: Mapping[str, Stored]) -> set[str]:
     return fitting
 
 
-def _default_config(plain: dict[str, Tensor], layers: dict[str, PackedLayer]) -> dict[str, str]:
+def _default_config(
+    plain: dict[str, Tensor], layers: Mapping[str, PackedLayer | Fp8Layer]
+) -> dict[str, str]:
     """diffusers tells models apart by the shapes of their weights, which row numbers lack."""
     weights = {
         f"{name}.weight": torch.empty(layer.shape, device="meta") for name, layer in layers.items()

@@ -11,12 +11,12 @@ import transformers
 from torch.nn import Module
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.initialization import meta_device_safe_creation_ops
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from torch_fp4._checkpoints.folder import CONFIG, GENERATION_CONFIG, Folder
 from torch_fp4._models.selection import is_linear
+from torch_fp4._private_names.transformers import meta_device_safe_creation_ops
 from torch_fp4.integrations._transformers.fit import bare_name
 
 # The quantisation is ours to read. The others can name kernels on the hub, or other files.

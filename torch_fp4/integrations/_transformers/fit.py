@@ -13,6 +13,9 @@ from torch_fp4._models.selection import is_linear
 from torch_fp4.integrations._transformers.renaming import Destination
 from torch_fp4.nn import Experts
 
+# Speech encoders mask their input with this in training, and published ones often lack it.
+_ONLY_FOR_TRAINING = r"(^|\.)masked_spec_embed$"
+
 
 def module_of(model: Module, tensor_name: str) -> Module | None:
     try:
@@ -77,7 +80,7 @@ def check_complete(model: PreTrainedModel, checkpoint_name: str, filled: Collect
     ties = model.all_tied_weights_keys
     filled |= {source for target, source in ties.items() if target in filled}
     filled |= {target for target, source in ties.items() if source in filled}
-    optional = model._keys_to_ignore_on_load_missing or ()
+    optional = (*(model._keys_to_ignore_on_load_missing or ()), _ONLY_FOR_TRAINING)
     missing = sorted(
         name
         for name in model.state_dict().keys() - filled

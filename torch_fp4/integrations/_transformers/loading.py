@@ -18,6 +18,7 @@ from torch_fp4 import _checks
 from torch_fp4._checkpoints.checkpoint import Checkpoint, read_convention
 from torch_fp4._checkpoints.folder import CONFIG, HUB_OPTIONS, Folder
 from torch_fp4._checkpoints.stored import FLOAT_DTYPES, TORCH_DTYPES, Stored
+from torch_fp4._models.quantization import usable_device
 from torch_fp4.integrations._transformers import quantizer  # noqa: F401
 from torch_fp4.integrations._transformers.architecture import (
     blank_model,
@@ -27,6 +28,7 @@ from torch_fp4.integrations._transformers.architecture import (
 from torch_fp4.integrations._transformers.config import Fp4Config, Request
 from torch_fp4.integrations._transformers.packed_layers import experts_in
 from torch_fp4.integrations._transformers.renaming import Renaming
+from torch_fp4.nn._unfused_experts import UnfusedExperts
 
 _Device = torch.device | str | int
 
@@ -57,7 +59,8 @@ def from_pretrained(
 
         parallelize = parallelizer(device_mesh, parallel_plan, device)
 
-    where = {key: options.pop(key) for key in (*HUB_OPTIONS, "subfolder") if key in options}
+    of_files = (*HUB_OPTIONS, "subfolder", "variant")
+    where = {key: options.pop(key) for key in of_files if key in options}
     folder = Folder.open(folder_or_hub_id, **where)
     if read_convention(folder) is None and request.recipe is None:
         raise ValueError(
@@ -75,7 +78,8 @@ def from_pretrained(
     deferred = list(experts_in(model, checkpoint, renaming))
     parallelize(model)
     for name, stored in deferred:
-        stored.fill(model.get_submodule(name), _usable(device))  # type: ignore[arg-type]
+        if not isinstance(experts := model.get_submodule(name), UnfusedExperts):  # never split
+            stored.fill(experts, usable_device(device))  # type: ignore[arg-type]
     return model.to(device)  # type: ignore[no-any-return]
 
 
@@ -90,7 +94,7 @@ def load_model(
 ) -> PreTrainedModel:
     """Loads an FP4 checkpoint or a float one."""
     dtype = _parse_dtype(options.pop("torch_dtype", dtype))
-    device, request = _usable(device), request or Request()
+    device, request = usable_device(device), request or Request()
     model_class, config, options = read_architecture(folder, trust_remote_code, **options)
     options["config"] = config = copy.deepcopy(options.get("config", config))
     vars(config).pop("quantization_config", None)  # the files say how they are stored
@@ -153,16 +157,6 @@ def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
         raise ValueError(f"dtype must be a torch.dtype, the name of one, or 'auto', got {dtype!r}")
     _checks.check_float("dtype", parsed)
     return parsed
-
-
-def _usable(device: _Device) -> torch.device:
-    """A wrong device is better found before the files are read than after."""
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(
-            f"device must be one that torch can use, got {device!r}: {error}"
-        ) from None
 
 
 def _declared_dtype(config: Any, folder: Folder) -> Any:

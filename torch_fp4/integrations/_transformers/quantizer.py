@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.integrations.accelerate import get_device
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.folder import CONFIG, Folder
 from torch_fp4._models.quantization import leave_float_fast_paths
+from torch_fp4._private_names.transformers import get_device
 from torch_fp4.integrations._guards.wrapping import holds_packed
 from torch_fp4.integrations._transformers.config import METHOD, Fp4Config, Request
-from torch_fp4.integrations._transformers.export import export_settings, export_tensors
+from torch_fp4.integrations._transformers.export import export
 from torch_fp4.integrations._transformers.fit import module_of
 from torch_fp4.integrations._transformers.plan import plan_loading
+from torch_fp4.integrations._transformers.rotations import Rotations
 from torch_fp4.integrations._transformers.savable import (
     check_whole,
     choose_names,
@@ -40,6 +41,7 @@ class _Load:
     checkpoint: Checkpoint
     request: Request
     sources: list[Source]
+    rotations: Rotations
     shapes: dict[str, torch.Size]
     may_use_disk: bool
     marks: dict[str, str] = field(default_factory=dict)
@@ -78,10 +80,10 @@ class Quantizer(HfQuantizer):
             _logger.warning(
                 "%s is quantised already, so of Fp4Config only quantize_x applies", checkpoint.name
             )
-        sources = plan_loading(model, checkpoint, request)
+        sources, rotations = plan_loading(model, checkpoint, request)
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         may_use_disk = isinstance(device_map, str) or "disk" in (device_map or {}).values()
-        self._load = _Load(checkpoint, request, sources, shapes, may_use_disk)
+        self._load = _Load(checkpoint, request, sources, rotations, shapes, may_use_disk)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         if (load := self._load) is None:
@@ -114,6 +116,7 @@ class Quantizer(HfQuantizer):
                     f"where {CONFIG} implies {list(expected)}"
                 )
         _find_tied_weights_on_disk(model)
+        load.rotations.attach(self._device_of)
         if load.sources:
             leave_float_fast_paths(model)
         if load.request.quantize_x:
@@ -131,7 +134,7 @@ class Quantizer(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False) or not holds_packed(model):
             return None, {}  # transformers then saves the adapter alone, or a float model
         check_whole(model)
-        tensors, settings = export_tensors(model), export_settings(model)
+        tensors, settings = export(model)
         choose_names(model, tensors, settings)
         # Only now is it known what the layers are; the config is written just after this call.
         model.config.quantization_config = settings

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
+
+from torch_fp4._checkpoints.experts import NUMBERED_PARTS, PARTS
+from torch_fp4._private_names.transformers import (
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
+    get_model_conversion_mapping,
     rename_source_key,
 )
-
-from torch_fp4._checkpoints.experts import NUMBERED_PARTS, PARTS
 
 
 class Destination(NamedTuple):

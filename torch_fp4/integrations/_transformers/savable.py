@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._checkpoints.exporters import convention_of
 from torch_fp4._checkpoints.folder import CONFIG, SINGLE_FILE
 from torch_fp4._checkpoints.stored import Stored
+from torch_fp4._private_names.transformers import revert_weight_conversion
 from torch_fp4.integrations._transformers.architecture import blank_model
 from torch_fp4.integrations._transformers.config import Request
 from torch_fp4.integrations._transformers.drafts import DRAFT_COUNTS
@@ -25,8 +25,8 @@ _logger = logging.getLogger("torch_fp4")
 def check_whole(model: torch.nn.Module) -> None:
     if any(hasattr(each, "base_layer") for each in model.modules()):
         raise ValueError(
-            "model must have no adapter, as none can be merged into packed weights; "
-            "the PEFT model's save_pretrained saves the adapter alone"
+            "model must have no adapter; merge it with torch_fp4.merge_adapter, "
+            "or save it alone with the PEFT model's save_pretrained"
         )
     if any(hasattr(each, "device_mesh") for each in model.parameters()):
         raise ValueError(

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from transformers.core_model_loading import (
+
+from torch_fp4._checkpoints.stored import Stored
+from torch_fp4._private_names.transformers import (
     Concatenate,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
 )
-
-from torch_fp4._checkpoints.stored import Stored
+from torch_fp4._quantized import Quantized
 from torch_fp4.nn._packed import Device
 
 _SUPPLIED, _COPIED = "torch_fp4_supplied", "torch_fp4_copied"
@@ -31,6 +32,17 @@ class Source:
     stored: list[Stored]
     targets: list[str]  # the first is a parameter
     read: Callable[[Device], dict[str, Tensor]]
+
+
+def packed_state(name: str, weight: Quantized, **others: Tensor | None) -> dict[str, Tensor]:
+    """The tensors of the module `name`, without those that it lacks."""
+    state = {
+        "weight": weight.codes,
+        "weight_scale": weight.scale,
+        "weight_global_scale": weight.global_scale,
+        **others,
+    }
+    return {f"{name}.{key}": each for key, each in state.items() if each is not None}
 
 
 def with_sources(

@@ -14,7 +14,13 @@ from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.utils.hub import cached_file
 
 from torch_fp4._checkpoints.checkpoint import read_convention
-from torch_fp4._checkpoints.exporters import declares_fp4, gpt_oss, is_known, settings_in
+from torch_fp4._checkpoints.exporters import (
+    declares_fp4,
+    gpt_oss,
+    is_known,
+    own_settings,
+    settings_in,
+)
 from torch_fp4._checkpoints.exporters.compressed_tensors import CompressedTensors
 from torch_fp4._checkpoints.folder import CONFIG, HUB_OPTIONS, MODELOPT_CONFIG, Folder
 from torch_fp4._checkpoints.shards import read_index
@@ -70,13 +76,16 @@ def _choose_quantizer(
     holders = (config, config.get_text_config(decoder=True))
     # Asked to quantise, we read an FP8 checkpoint too.
     is_ours = is_known if isinstance(quantization_config, Fp4Config) else declares_fp4
-    declaring = [each for each in holders if is_ours(getattr(each, "quantization_config", 0))]
+    declaring = [each for each in holders if is_ours(own_settings(vars(each)))]
     if declaring and isinstance(quantization_config, Fp4Config | Request | None):
         for holder in declaring:
             vars(holder).pop("quantization_config", None)
         quantization_config = quantization_config or Request()
         if os.path.isdir(name := config.name_or_path):
-            read_index(Folder(name, Path(name)))  # transformers would not name a damaged one
+            folder = Folder(name, Path(name))
+            # Of every variant. transformers would not name a damaged one.
+            for index in folder.path.glob("model.safetensors.index*.json"):
+                read_index(folder, index.name)
     return choose(config, quantization_config, *args, **kwargs)
 
 

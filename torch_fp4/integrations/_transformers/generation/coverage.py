@@ -101,7 +101,7 @@ def _why_not_state(model: Any) -> str | None:
         return "the model is spread over several devices"
     if device.type not in DEVICE_TYPES:
         return f"the model is on the {device.type.upper()}"
-    dtype = decoder.embed_tokens.weight.dtype
+    dtype = getattr(decoder.embed_tokens, "dtype", decoder.embed_tokens.weight.dtype)
     if any(each.dtype != dtype for name, each in parameters.items() if "norm" in name):
         return "the model's norms and embeddings differ in dtype"
     if torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) != dtype:

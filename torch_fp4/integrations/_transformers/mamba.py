@@ -1,0 +1,27 @@
+"""Keeps the `out_proj` of transformers' Mamba-2 mixers packed, as in Nemotron, Bamba and Zamba 2.
+
+A mixer reads that weight in one place: in training mode, it first offers its whole computation to a
+fused kernel. Its other path calls the layer and gives the same result, with gradients. Nothing else
+in a mixer depends on the mode, so one with a packed `out_proj` always runs in eval mode.
+"""
+
+import inspect
+from typing import Any
+
+from torch.nn import Module
+
+_FUSED_KERNEL = "mamba2_split_conv1d_scan_combined"
+
+
+def mixer_above(model: Module, layer: str) -> Module | None:
+    """The mixer whose `out_proj` this is, if any."""
+    owner, _, own_name = layer.rpartition(".")
+    kind = type(mixer := model.get_submodule(owner))
+    if own_name != "out_proj" or not kind.__module__.startswith("transformers.models."):
+        return None
+    return mixer if _FUSED_KERNEL in inspect.unwrap(kind.forward).__code__.co_names else None
+
+
+def leave_fused_kernel(mixer: Module, args: Any) -> None:
+    """A forward pre-hook. An adapter within the mixer keeps its own mode."""
+    mixer.training = False
