@@ -1,21 +1,31 @@
-"""Measures how far each format and rule moves a model's predictions from the float model's.
+"""Measures how far each way to quantise moves a model's predictions from the float model's.
 
     python -m benchmarks.model_quality
+    python -m benchmarks.model_quality --calibrated nvfp4 mxfp4 w4a4 gptq
 
-The text is sampled from the float model, so no data set is needed. Everything runs in float32.
+The first compares the data-free rules, on text sampled from the float model. The second compares
+calibration with them, on held-out text that comes with Python: its language reference, and source
+code. Either way no data set is needed, and predictions are computed in float32.
 """
 
 import argparse
+import contextlib
 import copy
+import inspect
+import time
 from collections.abc import Iterator, Sequence
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_fp4
+from torch_fp4._formats import NVFP4
+from torch_fp4._models.calibration import sampling
+from torch_fp4._models.comparison import Comparison, predictions
+from torch_fp4._models.selection import select
 
 _OPENINGS = (
     "The river had been rising for three days when",
@@ -46,6 +56,14 @@ _RECIPES: tuple[dict[str, Any], ...] = (
     {"format": "mxfp4", "rule": "search"},
     {"format": "mxfp4", "rule": "search", "quantize_x": True},
 )
+# The options of each calibrated model, and the data-free rules that are listed before it.
+_CALIBRATED: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
+    "nvfp4": ({"format": "nvfp4"}, ("max", "search")),
+    "mxfp4": ({"format": "mxfp4"}, ("even", "search")),
+    "w4a4": ({"format": "nvfp4", "quantize_x": True}, ("max",)),
+}
+_RIVAL = "gptq"
+_HELD_OUT_SEQUENCES = 8
 
 
 def sample_texts(model: Any, tokenizer: Any, tokens: int) -> list[Tensor]:
@@ -58,41 +76,122 @@ def sample_texts(model: Any, tokenizer: Any, tokens: int) -> list[Tensor]:
     return [text[padding:] for text, padding in zip(texts, paddings, strict=True)]
 
 
-def predictions(model: Any, texts: Sequence[Tensor], tokens: int) -> Iterator[Tensor]:
-    """Log-probabilities at the last `tokens` places of each text."""
-    for text in texts:
-        yield model(text[None]).logits[0, -tokens:].log_softmax(-1)
+def passages(text: str, tokenizer: Any, tokens: int) -> list[Tensor]:
+    """Spread evenly over the text."""
+    step = len(text) // _HELD_OUT_SEQUENCES
+    parts = (text[n * step : (n + 1) * step] for n in range(_HELD_OUT_SEQUENCES))
+    cut = {"truncation": True, "max_length": tokens, "return_tensors": "pt"}
+    return [tokenizer(part, **cut).input_ids[0] for part in parts]
 
 
-def compare(actual: Iterator[Tensor], expected: Sequence[Tensor]) -> tuple[float, float]:
-    """The mean of KL(expected || actual) in nats, and the share of equal first choices."""
-    divergence = agreement = 0.0
-    for got, wanted in zip(actual, expected, strict=True):
-        divergence += float(F.kl_div(got, wanted, reduction="batchmean", log_target=True))
-        agreement += float((got.argmax(-1) == wanted.argmax(-1)).float().mean())
-    return divergence / len(expected), agreement / len(expected)
+class Judge:
+    """Holds the float model's predictions at the last `tokens` places of each text."""
+
+    def __init__(self, model: Any, texts: dict[str, list[Tensor]], tokens: int) -> None:
+        self._texts, self._tokens = texts, tokens
+        model = copy.deepcopy(model).float()
+        self._expected = {kind: list(self._predictions(model, kind)) for kind in texts}
+
+    def report(self, name: str, model: Any) -> None:
+        model, cells = model.float(), []
+        for kind, texts in self._texts.items():
+            comparison = Comparison()
+            pairs = zip(self._expected[kind], self._predictions(model, kind), texts, strict=True)
+            for expected, actual, text in pairs:
+                # The last place has no successor, and perplexity is not reported.
+                comparison.add(expected, actual, text.roll(-1)[-self._tokens :])
+            cells.append(f"KL {comparison.kl:.4f}  top-1 {comparison.top_1:.1%} on {kind}")
+        print(f"{name:<42} {';  '.join(cells)}", flush=True)
+
+    def _predictions(self, model: Any, kind: str) -> Iterator[Tensor]:
+        return (predictions(model, text)[-self._tokens :] for text in self._texts[kind])
+
+
+@contextlib.contextmanager
+def timed(name: str) -> Iterator[None]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    yield
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    print(f"  {name} took {wall:.0f} s, and {cpu:.0f} s of CPU time", flush=True)
+
+
+def name_of(recipe: dict[str, Any]) -> str:
+    return " ".join(
+        value if isinstance(value, str) else f"{key}={value}" for key, value in recipe.items()
+    )
+
+
+def by_llm_compressor(model: Any, tokenizer: Any, text: Tensor) -> Any:
+    """Its GPTQ for weight-only NVFP4, with its own defaults, on the same layers and tokens."""
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    rows: Any = [{"input_ids": each, "attention_mask": torch.ones_like(each)} for each in text]
+    ignored = list(select(model, NVFP4, ()).reasons)
+    return oneshot(
+        model=model,
+        processor=tokenizer,
+        dataset=torch.utils.data.DataLoader(rows, len(sampling.batched(text)[0])),
+        recipe=GPTQModifier(targets="Linear", scheme="NVFP4A16", ignore=ignored),
+    )
+
+
+def measure_rules(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> None:
+    torch.manual_seed(arguments.seed)
+    texts = sample_texts(model.float(), tokenizer, arguments.tokens)
+    judge = Judge(model, {"sampled text": texts}, arguments.tokens)
+    print(f"{arguments.model}, {len(texts) * arguments.tokens} tokens")
+    for recipe in _RECIPES:
+        judge.report(name_of(recipe), torch_fp4.quantize_model(copy.deepcopy(model), **recipe))
+
+
+def measure_calibration(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> None:
+    """Models are calibrated in their own dtype, on the text of `calibration="auto"`."""
+    sources = {"prose": "\n".join(topics.values()), "code": inspect.getsource(argparse)}
+    texts = {kind: passages(text, tokenizer, arguments.tokens) for kind, text in sources.items()}
+    judge = Judge(model, texts, arguments.tokens)
+    chosen = map(model.get_submodule, select(model, NVFP4, ()).chosen)
+    count = arguments.calibration_tokens or sampling.tokens_wanted(chosen)
+    print(f"{arguments.model} in {model.dtype}, with {torch.get_num_threads()} threads")
+    with timed(f"sampling {count} tokens"):
+        text = sampling.calibration_text(model, count, arguments.seed)
+
+    for name in arguments.calibrated:
+        if name == _RIVAL:
+            with timed("llm-compressor"):
+                quantized = by_llm_compressor(copy.deepcopy(model), tokenizer, text)
+            judge.report("nvfp4 by llm-compressor's GPTQ", quantized)
+            continue
+        options, rules = _CALIBRATED[name]
+        for rule in rules:
+            recipe: dict[str, Any] = options | {"rule": rule}
+            judge.report(name_of(recipe), torch_fp4.quantize_model(copy.deepcopy(model), **recipe))
+        batches = sampling.batched(text)
+        with timed("calibrating"):
+            quantized = torch_fp4.quantize_model(
+                copy.deepcopy(model), **options, calibration=batches
+            )
+        judge.report(f"{name_of(options)} calibrated", quantized)
 
 
 @torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=256, help="for each of 16 openings")
+    parser.add_argument("--tokens", type=int, default=256, help="in each held-out text")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--calibrated",
+        nargs="+",
+        choices=[*_CALIBRATED, _RIVAL],
+        help=f"{_RIVAL} is llm-compressor's, which must be installed",
+    )
+    parser.add_argument("--calibration-tokens", type=int, help="default: as for 'auto'")
     arguments = parser.parse_args(argv)
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    torch.manual_seed(arguments.seed)
-    texts = sample_texts(model, AutoTokenizer.from_pretrained(arguments.model), arguments.tokens)
-    expected = list(predictions(model, texts, arguments.tokens))
-    print(f"{arguments.model}, {len(texts) * arguments.tokens} tokens")
-    for recipe in _RECIPES:
-        quantized = torch_fp4.quantize_model(copy.deepcopy(model), **recipe)
-        divergence, agreement = compare(predictions(quantized, texts, arguments.tokens), expected)
-        name = " ".join(
-            value if isinstance(value, str) else f"{key}={value}" for key, value in recipe.items()
-        )
-        print(f"{name:<40} KL {divergence:.4f}  top-1 {agreement:.1%}", flush=True)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model)
+    measure = measure_calibration if arguments.calibrated else measure_rules
+    measure(model, AutoTokenizer.from_pretrained(arguments.model), arguments)
 
 
 if __name__ == "__main__":

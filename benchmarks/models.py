@@ -28,7 +28,7 @@ _TINY = _shape("", 2, 64, 96, 96, 4, 2, 16, pad_token_id=None)
 _TINY_EXPERTS = {"num_local_experts": 8, "num_experts": 8, "moe_intermediate_size": 32}
 
 
-def build(name: str, format: str, tiny: bool) -> Any:
+def build(name: str, format: str, tiny: bool, **settings: Any) -> Any:
     """On the GPU, or in miniature on the CPU. The embeddings and the head stay bfloat16."""
     shape: dict[str, Any] = SHAPES[name] | {"max_position_embeddings": 131072, "eos_token_id": None}
     if tiny:
@@ -36,7 +36,7 @@ def build(name: str, format: str, tiny: bool) -> Any:
         shape |= {key: value for key, value in _TINY_EXPERTS.items() if key in shape}
     torch.manual_seed(0)
     with torch.device("cpu" if tiny else "cuda"):
-        config = AutoConfig.for_model(**shape)
+        config = AutoConfig.for_model(**shape | settings)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if format != "bf16":
         # gpt-oss is published with only its experts packed.

@@ -1,7 +1,6 @@
 """`python -m torch_fp4 quantize` and `generate`, and the script that measures quality."""
 
 import codecs
-import math
 import re
 import shutil
 from pathlib import Path
@@ -169,10 +168,6 @@ def test_a_broken_tokenizer_is_named(cli):
 
 
 def test_quality_measure(source, capsys):
-    truth, guess = torch.tensor([[[0.6, 0.4], [0.2, 0.8]], [[0.3, 0.7], [0.2, 0.8]]]).log()
-    divergence = (0.6 * math.log(0.6 / 0.3) + 0.4 * math.log(0.4 / 0.7)) / 2
-    assert model_quality.compare(iter([guess]), [truth]) == pytest.approx((divergence, 0.5))
-
     model_quality.main(["--model", str(source), "--tokens", "8"])
     divergences = dict(re.findall(r"(\w.*?) +KL (\S+)", capsys.readouterr().out))
     assert (

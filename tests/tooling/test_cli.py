@@ -75,7 +75,18 @@ def test_check_names_what_fails(cli):
     assert status == 1
     for name in "mxfp4-13x131x608: ", "quantize-mxfp4-float16", "dequantize-mxfp4-float32":
         assert f"FAILED cpu {cpu.isa()}: {name}" in out
+    for name in "experts-mxfp4-9x3/12", "mxfp8-150x":
+        assert f"FAILED cpu experts and FP8 layers: {name}" in out
     assert "nvfp4" not in out
+
+
+@pytest.mark.cuda
+def test_check_passes_on_a_gpu(cli, monkeypatch):
+    """Other tests force each kernel."""
+    monkeypatch.setattr(planner, "kernels", lambda card: ["mma"])
+    status, out, _ = cli("check --device cuda")
+    assert status == 0, out
+    assert re.search(r"experts and FP8 layers: (\d+) of \1 passed", out)
 
 
 def test_bench_prints_what_it_writes(cli):
@@ -187,6 +198,7 @@ def test_plot_of_a_sweep(cli):
         ("info --card voodoo2", "invalid choice"),
         ("check --device cuda:99", "got 'cuda:99'"),
         ("bench --group m3", "invalid choice"),
+        ("bench --device cpu --group plans", "--group plans needs an NVIDIA GPU"),
         ("bench --device cpu --group host", "--group host needs a GPU"),
         (f"{TINY} --rivals floor", "--rivals floor needs a GPU"),
         (f"{TINY} --rivals none bf16", "cannot be combined"),

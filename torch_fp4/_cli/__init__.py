@@ -1,10 +1,11 @@
 """The command line. Each command is a module with `add_arguments` and `run`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from torch_fp4._cli import bench, chat, check, generate, info, quantize
+from torch_fp4._cli import bench, chat, check, compare, generate, info, quantize
 from torch_fp4._cli.arguments import UsageError
 
 _COMMANDS = {
@@ -12,6 +13,7 @@ _COMMANDS = {
     "check": check,
     "bench": bench,
     "quantize": quantize,
+    "compare": compare,
     "generate": generate,
     "chat": chat,
 }
@@ -26,8 +28,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
+    program = "torch-fp4" if sys.argv[0].endswith("torch-fp4") else "python -m torch_fp4"
     # An abbreviated flag would stop working when a later flag shares its prefix.
-    parser = _Parser(prog="python -m torch_fp4", allow_abbrev=False)
+    parser = _Parser(prog=program, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         summary = module.__doc__

@@ -3,7 +3,6 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,24 +15,9 @@ if TYPE_CHECKING:
     from torch_fp4._checkpoints.folder import Folder
     from torch_fp4.integrations._transformers.text import Speaker
 
-
-def _number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if is_valid(value := kind(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
-
-    return parse
-
-
-_count = _number(int, "a positive whole number", lambda value: value > 0)
-_whole = _number(int, "a whole number from 0 to 2^63", lambda value: 0 <= value <= 2**63)
-_share = _number(float, "a number above 0 and up to 1", lambda value: 0 < value <= 1)
+_share = shared.number(float, "a number above 0 and up to 1", lambda value: 0 < value <= 1)
 # Dividing the logits by much less would overflow.
-_temperature = _number(
+_temperature = shared.number(
     float, "0, or a number of at least 1e-5", lambda value: value == 0 or 1e-5 <= value < math.inf
 )
 
@@ -42,16 +26,18 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     models.add_model_arguments(parser)
     parser.add_argument("--adapter", help="a PEFT adapter's folder, or its name on the hub")
     parser.add_argument("--device", type=shared.device, help="default: a GPU if there is one")
-    parser.add_argument("--max-new-tokens", type=_count, default=max_new_tokens, metavar="N")
+    parser.add_argument("--max-new-tokens", type=shared.count, default=max_new_tokens, metavar="N")
     sampling = parser.add_argument_group("sampling")
     sampling.add_argument("--temperature", type=_temperature, metavar="T", help="0 is greedy")
     sampling.add_argument(
-        "--top-k", type=_whole, metavar="K", help="keep the K likeliest tokens; 0 keeps all"
+        "--top-k", type=shared.whole, metavar="K", help="keep the K likeliest tokens; 0 keeps all"
     )
     sampling.add_argument(
         "--top-p", type=_share, metavar="P", help="keep the likeliest tokens, up to a total of P"
     )
-    sampling.add_argument("--seed", type=_whole, metavar="N", help="make the samples repeatable")
+    sampling.add_argument(
+        "--seed", type=shared.whole, metavar="N", help="make the samples repeatable"
+    )
 
 
 def open_model(arguments: argparse.Namespace) -> tuple["Folder", Any]:

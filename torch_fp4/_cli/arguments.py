@@ -1,7 +1,9 @@
-"""Arguments that several commands take: the user's products, and a device."""
+"""Arguments that several commands take: numbers, the user's products, and a device."""
 
 import argparse
 import re
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,6 +14,22 @@ from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
 
 class UsageError(Exception):
     """The arguments ask for something impossible. The message is one line."""
+
+
+def number(kind: type, wanted: str, is_valid: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if is_valid(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse
+
+
+count = number(int, "a positive whole number", lambda value: value > 0)
+whole = number(int, "a whole number from 0 to 2^63", lambda value: 0 <= value <= 2**63)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -78,8 +96,8 @@ def usable_gpus() -> list[torch.device]:
     """The GPUs that both torch and this build can use."""
     build = _native.build_info()
     suits_torch = build.architectures and build.is_hip == bool(torch.version.hip)
-    count = torch.cuda.device_count() if suits_torch else 0
-    return [torch.device("cuda", index) for index in range(count)]
+    found = torch.cuda.device_count() if suits_torch else 0
+    return [torch.device("cuda", index) for index in range(found)]
 
 
 def device(text: str) -> torch.device:

@@ -122,9 +122,11 @@ def _groups(arguments: argparse.Namespace, device: torch.device) -> dict[str, li
     names = arguments.group or ([] if own_rows else DEFAULT_GROUPS[device.type])
     if "host" in names and device.type != "cuda":
         raise UsageError("--group host needs a GPU")
+    if "plans" in names and (device.type != "cuda" or torch.version.hip):
+        raise UsageError("--group plans needs an NVIDIA GPU")
     if "all" in names:
-        left_out = "cpu" if device.type == "cuda" else "host"
-        names = [name for name in GROUPS if name != left_out]
+        left_out = "plans", "cpu" if device.type == "cuda" else "host"
+        names = [name for name in GROUPS if name not in left_out or name in names]
     return {name: GROUPS[name] for name in names} | ({"shapes": own_rows} if own_rows else {})
 
 

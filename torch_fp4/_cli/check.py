@@ -1,4 +1,4 @@
-"""Test every kernel and route that this machine can run against a float64 reference."""
+"""Test the GEMM kernels, routes and conversions that this machine can run against float64."""
 
 import argparse
 import contextlib
@@ -15,8 +15,10 @@ from torch_fp4._bench.plans import route_of
 from torch_fp4._cli import arguments as shared
 from torch_fp4._dispatch import routes
 from torch_fp4._native import cpu, planner, route_mode
-from torch_fp4._testing import reference
+from torch_fp4._testing import fp8_weights, reference
 from torch_fp4._testing.cases import FLOAT_KINDS, Case, Operands
+from torch_fp4._testing.experts import ACTIVATIONS, ExpertsCase
+from torch_fp4.nn import _fp8_linear
 
 _Checks = dict[str, Callable[[], None]]
 _Selection = contextlib.AbstractContextManager[object]
@@ -36,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
                 with selection:
                     failures += _run_checks(f"{device} {kernel}", checks)
             failures += _check_routes(device)
+            failures += _run_checks(f"{device} experts and FP8 layers", _layer_checks(device))
     print(f"{failures} checks FAILED" if failures else "All checks passed")
     return 1 if failures else 0
 
@@ -99,6 +102,9 @@ def _cases() -> Iterator[Case]:
             rows = sum(sizes) + 2
             yield Case(format, rows, 138, 608, group_sizes=sizes, gate=gate, bias="row")
         yield Case(format, 13, 138, 608, gate="halves", w_global_scale="row")
+        yield Case(format, 1, 138, 2880, gate="halves", norm="gemma")
+        yield Case(format, 13, 131, 608, norm="plain")
+        yield Case(format, 13, 131, 608, residual="bfloat16")
     yield Case("mxfp4", 8, 64, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
 
 
@@ -134,6 +140,29 @@ def _check_route(operands: Operands) -> None:
     for warning in caught:
         if warning.category is routes.RouteWarning:
             raise AssertionError(str(warning.message))
+
+
+def _layer_checks(device: torch.device) -> _Checks:
+    """The numbers of tokens reach each kernel for experts."""
+    checks: _Checks = {}
+    tokens, activations = (1, 9, 150), itertools.cycle(ACTIVATIONS)
+    for format, m, x in itertools.product(reference.RULES, tokens, ("bfloat16", "float16")):
+        layer = ExpertsCase(format, m, 12, 800, 224, 3, x, next(activations), "row", "row")
+        checks[f"experts-{format}-{layer.shape}-{x}"] = partial(_check_experts, layer, device)
+    for format, m in itertools.product(fp8_weights.FORMATS, tokens):
+        checks[f"{format}-{m}x139x608"] = partial(_check_fp8_layer, format, m, 139, 608, device)
+    return checks
+
+
+def _check_experts(layer: ExpertsCase, device: torch.device) -> None:
+    operands = layer.build(device)
+    operands.assert_close(operands.run())
+
+
+def _check_fp8_layer(format: str, m: int, n: int, k: int, device: torch.device) -> None:
+    weight = fp8_weights.draw(format, n, k, str(device))
+    x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
+    weight.assert_close(_fp8_linear.linear(x, weight.codes, weight.scale, format, None), x)
 
 
 def _conversion_checks(device: torch.device) -> _Checks:

@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not cases:
         for kernel in planner.kernels(card) if card else cpu.isas():
             print(f"  {kernel}")
-        for route in routes.names(card.route_capability) if card else ():
+        for route in routes.names(card.hardware_capability) if card else ():
             print(f"  {route} route")
     return 0
 

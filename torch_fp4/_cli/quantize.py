@@ -1,15 +1,26 @@
 """Quantise a float or FP8 model, and save it with its tokenizer."""
 
 import argparse
+import dataclasses
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from torch_fp4 import _checks
 from torch_fp4._cli import arguments as shared
 from torch_fp4._cli import models
 from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._models.calibration import sampling
 from torch_fp4._models.quantization import Recipe
+from torch_fp4._whole_models import quantize_model
+
+if TYPE_CHECKING:
+    from torch_fp4._checkpoints.folder import Folder
+
+_LEAST_CALIBRATION_TOKENS = 2048
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +28,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", choices=list(FORMATS), default=NVFP4.name)
     parser.add_argument("--rule", default="search", help="how block scales are chosen")
+    parser.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="fit each layer to its inputs, on plain text or JSON Lines; "
+        "with no FILE, on text that the model samples",
+    )
+    parser.add_argument(
+        "--seed", type=shared.whole, default=0, metavar="N", help="picks the calibration text"
+    )
+    parser.add_argument(
+        "--quantize-x",
+        action="store_true",
+        help="save a W4A4 model; for NVFP4, --calibrate must record the input scales",
+    )
     parser.add_argument(
         "--skip",
         action="append",
@@ -45,6 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     format = FORMATS[arguments.format]
     _checks.check_choice("--rule", arguments.rule, format.rules, f" for {format.name}")
+    is_calibrated = arguments.calibrate is not None
+    if is_calibrated and arguments.rule != "search":
+        raise ValueError(f"--rule must be search with --calibrate, got {arguments.rule}")
+    if arguments.quantize_x and format is NVFP4 and not is_calibrated:
+        raise ValueError("--quantize-x needs --calibrate for nvfp4, to record the input scales")
 
     from torch_fp4.integrations._transformers import architecture, config, loading, saving
 
@@ -71,14 +103,15 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{', '.join(towers)} stay in float without --vision", file=sys.stderr)
             skip = [*skip, *towers]
         checkpoint = Checkpoint.open(source)
-        request = config.Request(
-            recipe=Recipe.of(
-                format.name, arguments.rule, False, skip, arguments.share_global_scales
-            ),
-            checkpoint=checkpoint,
-            quantizing_device=arguments.device or next(iter(shared.usable_gpus()), None),
+        recipe = Recipe.of(
+            format.name, arguments.rule, arguments.quantize_x, skip, arguments.share_global_scales
         )
-        model = loading.load_model(source, request, trust_remote_code=is_trusted)
+        device = arguments.device or next(iter(shared.usable_gpus()), None)
+        if is_calibrated:
+            model = _calibrated(source, recipe, device, arguments)
+        else:
+            request = config.Request(recipe=recipe, checkpoint=checkpoint, quantizing_device=device)
+            model = loading.load_model(source, request, trust_remote_code=is_trusted)
         layers = len(models.packed_modules(model))
         if not layers:
             raise ValueError(f"{source.name} has no layer that can be quantised")
@@ -86,9 +119,47 @@ def run(arguments: argparse.Namespace) -> int:
 
     before = sum(path.stat().st_size for path in {each.path for each in checkpoint.tensors})
     after = models.weight_bytes(model)
-    print(f"Saved {out}: {layers} layers in {format.name}, by the {arguments.rule} rule")
+    method = "calibrated" if is_calibrated else f"by the {arguments.rule} rule"
+    print(f"Saved {out}: {layers} layers in {format.name}, {method}")
     print(
         f"Weights: {models.describe_size(before)} before, {models.describe_size(after)} after "
         f"({after / before:.0%})"
     )
     return 0
+
+
+def _calibrated(
+    source: "Folder", recipe: Recipe, device: torch.device | None, arguments: argparse.Namespace
+) -> Any:
+    """The float model waits on the host. What can be refused is, before its weights are read."""
+    from torch_fp4.integrations._transformers import architecture, corpus, text
+
+    is_trusted = arguments.trust_remote_code
+    calibration: Any = "auto"
+    blank = architecture.blank_model(*architecture.read_architecture(source, is_trusted)[:2])
+    if not sampling.is_language_model(blank):
+        raise ValueError(
+            f"--calibrate needs a causal language model, got a {type(blank).__name__}; "
+            "give batches of its arguments to torch_fp4.quantize_model instead"
+        )
+    wanted = sampling.tokens_wanted(map(blank.get_submodule, recipe.select(blank).chosen))
+    if arguments.calibrate is not True:
+        sequences = corpus.Corpus.read(arguments.calibrate).sequences(
+            text.load_tokenizer(source, is_trusted),
+            sampling.calibration_length(blank.config, wanted),
+            _LEAST_CALIBRATION_TOKENS,
+            max(_LEAST_CALIBRATION_TOKENS, wanted),
+            arguments.seed,
+        )
+        ids = torch.stack([each for each in sequences if len(each) == len(sequences[0])])
+        calibration = sampling.batched(ids)
+        advice = f"; {wanted} would suit this model better" if ids.numel() < wanted else ""
+        print(f"Calibrating on {ids.numel()} tokens{advice}", file=sys.stderr)
+    return quantize_model(
+        models.load_float_model(source, is_trusted),
+        **dataclasses.asdict(recipe),
+        calibration=calibration,
+        device=device,
+        seed=arguments.seed,
+        progress=True,
+    )

@@ -20,6 +20,7 @@ from torch_fp4.nn._experts import (
     say_that_experts_are_weight_only,
 )
 from torch_fp4.nn._float_experts import FloatExperts
+from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._linear import Linear, float_weight, replacement_for
 from torch_fp4.nn._packed import check_finite
 
@@ -65,17 +66,9 @@ class Recipe:
 
     def groups(self, model: Module, chosen: Iterable[str]) -> list[list[str]]:
         """The names of the modules that are packed together, to get one global scale."""
-        groups = {name: [name] for name in chosen}
         if self.share_global_scales and self.format == NVFP4.name:
-            layers = {name: model.get_submodule(name) for name in groups}
-            widths = {
-                name: float_weight(each).shape[1]
-                for name, each in layers.items()
-                if is_linear(each)
-            }
-            for first, *others in fused_by_engines(widths):
-                groups[first] += [groups.pop(name)[0] for name in others]
-        return list(groups.values())
+            return as_engines_group(model, chosen)
+        return [[name] for name in chosen]
 
     def pack(self, floats: Sequence[Module]) -> Sequence[Module]:
         """The replacements of one group's modules."""
@@ -100,6 +93,16 @@ def fused_by_engines(in_features: Mapping[str, int]) -> list[list[str]]:
     return [names for names in groups.values() if len(names) > 1]
 
 
+def as_engines_group(model: Module, names: Iterable[str]) -> list[list[str]]:
+    """These float modules, each alone or with the siblings that an engine fuses it with."""
+    groups = {name: [name] for name in names}
+    layers = {name: model.get_submodule(name) for name in groups}
+    widths = {name: float_weight(each).shape[1] for name, each in layers.items() if is_linear(each)}
+    for first, *others in fused_by_engines(widths):
+        groups[first] += [groups.pop(name)[0] for name in others]
+    return list(groups.values())
+
+
 class Placement:
     """Where a model's weights are. Here they are simply in their modules."""
 
@@ -113,17 +116,31 @@ class Placement:
         pass
 
 
-def quantize_in_place(model: Module, recipe: Recipe, placement: Placement, progress: bool) -> None:
+def usable_device(device: torch.device | str | int) -> torch.device:
+    """A wrong device is better found before the long work than after."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"device must be one that torch can use, got {device!r}: {error}"
+        ) from None
+
+
+def checked_selection(model: Module, recipe: Recipe, placement: Placement) -> Selection:
+    """Every refusal comes here, before the first change."""
     if is_linear(model):
         raise ValueError("a single layer cannot be replaced in place; use nn.Linear.from_float")
     if holds_float_experts("", model):
         raise ValueError("a single module cannot be replaced in place; use nn.Experts.from_float")
     selection = placement.select(model, recipe)
-    # Every refusal comes before the first change.
     for name in selection.chosen:
         with placement.at_hand([model.get_submodule(name)]):
             check_finite_weights(name, model.get_submodule(name))
+    return selection
 
+
+def quantize_in_place(model: Module, recipe: Recipe, placement: Placement, progress: bool) -> None:
+    selection = checked_selection(model, recipe, placement)
     groups = recipe.groups(model, selection.chosen)
     for names in _with_bar(groups) if progress else groups:
         floats = [model.get_submodule(name) for name in names]
@@ -133,7 +150,10 @@ def quantize_in_place(model: Module, recipe: Recipe, placement: Placement, progr
             placement.inherit(packed, original)
             for alias in selection.chosen[name]:
                 model.set_submodule(alias, packed)
+    conclude(model, recipe, selection)
 
+
+def conclude(model: Module, recipe: Recipe, selection: Selection) -> None:
     if selection.chosen:
         leave_float_fast_paths(model)
     report(selection)
@@ -157,6 +177,14 @@ def placeholder_for(
         quantize_x=quantize_x,
         device="meta",
         dtype=weight.dtype,
+    )
+
+
+def fp8_placeholder_for(layer: Module, format: str, kind: type[Fp8Linear] = Fp8Linear) -> Module:
+    weight, has_bias = float_weight(layer), layer.bias is not None
+    out_features, in_features = weight.shape
+    return kind(
+        in_features, out_features, has_bias, format=format, device="meta", dtype=weight.dtype
     )
 
 
@@ -186,6 +214,11 @@ def report(selection: Selection) -> None:
 def report_expanded(reasons: Mapping[str, str]) -> None:
     for reason, names in _describe_by_reason(reasons):
         _logger.warning("Expanded to float (%s): %s", reason, names)
+
+
+def report_uncalibrated(names: Iterable[str]) -> None:
+    for reason, described in _describe_by_reason(dict.fromkeys(names, "no batch reached it")):
+        _logger.warning("Quantised without calibration (%s): %s", reason, described)
 
 
 def _describe_by_reason(reasons: Mapping[str, str]) -> Iterator[tuple[str, str]]:
