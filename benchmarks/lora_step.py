@@ -2,8 +2,8 @@
 
     python -m benchmarks.lora_step
 
-A step is the forward pass of one sequence, its loss, the backward pass and AdamW, all eager and
-with no checkpointing. Every projection has a bfloat16 adapter. Weights are random.
+A step is the forward pass of one sequence, its loss, the backward pass and AdamW, all eager. PEFT
+puts a bfloat16 adapter on every projection, those of experts included. Weights are random.
 """
 
 import argparse
@@ -11,15 +11,19 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import peft
 import torch
-from torch import Tensor, nn
 
 from benchmarks import harness, models
 
 _VARIANTS = ("bf16", "nvfp4", "mxfp4")
-_TOKENS, _TINY_TOKENS = 4096, 24
+_TINY_TOKENS = 24
 _RANK = 16
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_MLP = ["gate_proj", "up_proj", "down_proj"]
+_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 # The first steps allocate the optimiser's state, and bring the card to its power limit.
 _WARM_STEPS, _TIMED_STEPS = 3, 3
 
@@ -27,6 +31,7 @@ _WARM_STEPS, _TIMED_STEPS = 3, 3
 @dataclass(frozen=True)
 class Result:
     variant: str
+    adapters: str
     step_ms: float
     peak_gb: float | None  # torch counts it only on a GPU
     first_loss: float
@@ -35,35 +40,39 @@ class Result:
     def __str__(self) -> str:
         peak = f" | peak {self.peak_gb:5.2f} GB" if self.peak_gb else ""
         loss = f"loss {self.first_loss:.3f} to {self.last_loss:.3f}"
-        return f"{self.variant:<6} step {self.step_ms:6.1f} ms{peak} | {loss}"
+        return f"{self.variant:<6} {self.adapters:<9} step {self.step_ms:6.1f} ms{peak} | {loss}"
 
 
-class _Adapted(nn.Module):
-    """PEFT's own adapters would be float32, whose cost would hide that of the frozen layer."""
-
-    def __init__(self, frozen: nn.Linear) -> None:
-        super().__init__()
-        device, dtype = frozen.weight.device, torch.bfloat16
-        self.frozen = frozen
-        self.down = nn.Linear(frozen.in_features, _RANK, False, device, dtype)
-        self.up = nn.Linear(_RANK, frozen.out_features, False, device, dtype)
-        nn.init.zeros_(self.up.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.frozen(x) + self.up(self.down(x))
-        return result
+def _adapted(base: Any, adapters: str) -> Any:
+    has_experts = any(name.endswith(".experts") for name, _ in base.named_modules())
+    config = peft.LoraConfig(
+        r=_RANK,
+        target_modules=_ATTENTION + (_MLP if adapters == "all" and not has_experts else []),
+        target_parameters=_EXPERTS if adapters == "all" and has_experts else None,
+    )
+    with base.device:
+        model = peft.get_peft_model(base, config)
+    # PEFT's adapters are float32, whose cost would hide that of the frozen layers.
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+    return model.train()
 
 
 def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
-    model = models.build(arguments.model, variant, arguments.tiny)
-    layers = model.get_decoder().layers
-    for name, layer in list(layers.named_modules()):
-        if isinstance(layer, nn.Linear):
-            layers.set_submodule(name, _Adapted(layer))
-    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(adapters, lr=1e-4, fused=True)
-    tokens = models.random_tokens(model, 1, _TINY_TOKENS if arguments.tiny else _TOKENS)
+    base = models.build(arguments.model, variant, arguments.tiny)
+    if arguments.checkpointing:
+        base.gradient_checkpointing_enable()
+    tokens = models.random_tokens(base, 1, _TINY_TOKENS if arguments.tiny else arguments.tokens)
+    for adapters in arguments.adapters:
+        model = _adapted(base, adapters)
+        yield Result(variant, adapters, *_time_steps(model, tokens))
+        base = model.unload()
 
+
+def _time_steps(model: Any, tokens: torch.Tensor) -> tuple[float, float | None, float, float]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
     if tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()  # quantising began from the bfloat16 model
     losses, seconds = [], []
@@ -77,12 +86,15 @@ def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
         seconds.append(time.perf_counter() - start)
     peak_gb = torch.cuda.max_memory_allocated() / 1e9 if tokens.is_cuda else None
     step_ms = 1e3 * statistics.median(seconds[_WARM_STEPS:])
-    yield Result(variant, step_ms, peak_gb, losses[0], losses[-1])
+    return step_ms, peak_gb, losses[0], losses[-1]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_VARIANTS)
+    parser.add_argument("--adapters", nargs="+", choices=("all", "attention"), default=["all"])
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--checkpointing", action="store_true")
     arguments = parser.parse_args(argv)
     harness.report(arguments, arguments.variants, measure)
 

@@ -6,7 +6,9 @@ from torch_fp4._models.fusion import fuse_projections
 from torch_fp4._native.batch_invariance import batch_invariant
 from torch_fp4._quantized import Quantized, quantize
 from torch_fp4._whole_models import (
+    dequantize_model,
     from_pretrained,
+    merge_adapter,
     prepare_for_generation,
     quantize_model,
     save_pretrained,
@@ -17,10 +19,12 @@ __all__ = [
     "Quantized",
     "batch_invariant",
     "contest",
+    "dequantize_model",
     "from_pretrained",
     "fuse_projections",
     "layouts",
     "load_gguf",
+    "merge_adapter",
     "nn",
     "prepare_for_generation",
     "quantize",

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
@@ -26,12 +26,20 @@ def quantize_model(
     skip: str | Iterable[str] = (),
     share_global_scales: bool = True,
     progress: bool = False,
+    calibration: Literal["auto"] | Iterable[Any] | None = None,
+    device: torch.device | str | int | None = None,
+    seed: int = 0,
 ) -> _Model:
     """Replace the linear layers and experts of `model` by packed ones, in place, and return it.
 
     The output head, routers and layers that cannot be packed stay as they are, and the logger
     "torch_fp4" says which and why. `skip` names more: "down_proj", "layers.0" or "layers.*.mlp".
     `share_global_scales` gives q/k/v one NVFP4 global scale and gate/up another, as vLLM needs.
+
+    `calibration` gives a better model in the same format, by fitting each layer to its inputs.
+    "auto" samples text from the model itself, by `seed`. An iterable gives batches of token ids, or
+    dicts of the model's arguments. The work is done a layer at a time on `device`, by default where
+    the layer is. With `quantize_x`, calibration also records NVFP4's input scales.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -41,7 +49,14 @@ def quantize_model(
         from torch_fp4.integrations._accelerate import Dispatched
 
         placement = Dispatched()
-    quantize_in_place(model, recipe, placement, progress)
+    if calibration is not None:
+        from torch_fp4._models.calibration import calibrate_in_place
+
+        calibrate_in_place(model, recipe, placement, calibration, device, seed, progress)
+    elif device is not None:
+        raise ValueError(f"device must be None without calibration, got {device!r}")
+    else:
+        quantize_in_place(model, recipe, placement, progress)
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling and isinstance(model, modeling.PreTrainedModel):
         from torch_fp4.integrations._transformers.quantizer import attach_quantizer
@@ -111,3 +126,32 @@ def prepare_for_generation(model: _Model) -> _Model:
 
     generation.prepare(model)
     return model
+
+
+def dequantize_model(model: _Model) -> _Model:
+    """Replace the packed modules of `model` by the float ones that they stand for, in place.
+
+    They take the dtype of the model's float weights. A transformers or diffusers model then saves
+    as an ordinary float checkpoint. Adapters stay attached. Returns the model.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    from torch_fp4.integrations._dequantizing import dequantize
+
+    dequantize(model)
+    return model
+
+
+def merge_adapter(peft_model: torch.nn.Module) -> Any:
+    """Merge a PEFT model's active adapter into its base model, and return that, still packed.
+
+    Each weight is rounded up or down at random, so that the adapter survives on average; the same
+    adapter always gives the same bytes. If the merge fails, the packed weights are as they were.
+    """
+    if not hasattr(peft_model, "peft_config"):
+        raise TypeError(
+            f"peft_model must have a PEFT adapter, got a {type(peft_model).__name__} with none"
+        )
+    from torch_fp4.integrations._peft.merging import merge_and_unload
+
+    return merge_and_unload(peft_model)

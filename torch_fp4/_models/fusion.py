@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 from torch_fp4._models.gated_mlp import gate_in_product, is_silu_mlp
 from torch_fp4._models.input_stamp import stamp_of
 from torch_fp4._models.selection import has_hooks
+from torch_fp4._private_names.torch import DisableTorchFunctionSubclass
 from torch_fp4._quantized import Quantized
 from torch_fp4.nn._linear import Linear, assemble
 
@@ -96,7 +97,7 @@ class FusedPart(Module):
                 return tensor
             return tensor.narrow(0, self._start, self.out_features)
 
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             own = [rows(each) for each in layer._tensors()]
         return layer._product(input, *own)
 

@@ -86,3 +86,10 @@ def gate_in_product(mlp: Module) -> None:
         for name, child in mlp.named_children()
         if name in ("gate_proj", "up_proj", "gate_up_proj") or _is_silu(child)
     }
+
+
+def leave_gate_to_mlp(mlp: Module) -> None:
+    """Undoes `gate_in_product`, if that was done."""
+    if isinstance(mlp, _GatedInProduct):
+        del mlp._bypassed
+        mlp.__class__ = type(mlp).__bases__[1]

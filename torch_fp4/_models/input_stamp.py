@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._guards import CompileContext
+
+from torch_fp4._private_names.torch import CompileContext, is_any_autocast_enabled
 
 _library = torch.library.Library("_fusion", "DEF")
 _library.define("version_as_shape(Tensor x) -> Tensor")
@@ -22,7 +23,7 @@ def stamp_of(x: Tensor) -> tuple[object, ...] | None:
         return None
     else:
         version = x._version
-    return version, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+    return version, torch.is_grad_enabled(), is_any_autocast_enabled()
 
 
 def _while_tracing(x: Tensor) -> Tensor:

@@ -37,7 +37,8 @@ def _load(
 def _load_adapter(load: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """This way of loading passes by `load_state_dict`, and only lists the tensors left over."""
     report = load(model, *args, **kwargs)
-    experts = tuple(f"{name}." for name, each in model.named_modules() if isinstance(each, Experts))
+    names = (name for name, each in model.named_modules() if isinstance(each, Experts))
+    experts = tuple(f"{name.replace('.base_layer', '')}." for name in names)
     for key in getattr(report, "unexpected_keys", ()):
         if key.startswith(experts):
             raise adapter_on_experts(key)

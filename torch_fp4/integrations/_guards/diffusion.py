@@ -1,4 +1,4 @@
-"""diffusers' `save_pretrained` and `fuse_qkv_projections`, and FLUX.1's `load_lora_weights`."""
+"""diffusers' saving, loading and `fuse_qkv_projections`, and FLUX.1's `load_lora_weights`."""
 
 import importlib
 import sys
@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from torch_fp4._formats import FLOAT_DTYPES
+from torch_fp4.integrations._dequantizing import expand_to_train
 from torch_fp4.integrations._guards.wrapping import by_name, holds_packed, wrap
 from torch_fp4.nn import Linear
+from torch_fp4.nn._fp8_linear import Fp8Linear
 
 _FUSED = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
 
@@ -29,8 +32,24 @@ def guard_owner(owner: Module) -> None:
 def guard_saving() -> None:
     if models := sys.modules.get("diffusers.models.modeling_utils"):
         wrap(models.ModelMixin, "save_pretrained", _save_model)
+        wrap(models.ModelMixin, "_load_from_state_dict", _load)
         pipelines = importlib.import_module("diffusers.pipelines.pipeline_utils")
         wrap(pipelines.DiffusionPipeline, "save_pretrained", _save_pipeline)
+
+
+def _load(
+    load: Callable[..., Any], model: Module, state: dict[str, Any], prefix: str, *rest: Any
+) -> Any:
+    """A model may have had its FP8 layers in float when it was saved, as loading once did that."""
+    in_float = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, Fp8Linear)
+        and getattr(state.get(f"{prefix}{name}.weight"), "dtype", None) in FLOAT_DTYPES
+        and f"{prefix}{name}.weight_scale" not in state
+    ]
+    expand_to_train(model, in_float, "the state has it in float")
+    return load(model, state, prefix, *rest)
 
 
 def _save_model(save: Callable[..., Any], model: Module, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +94,7 @@ def _widen(
     modules = {name.removesuffix(".base_layer"): each for name, each in transformer.named_modules()}
     for key, tensor in (lora_state_dict or {}).items():
         name, _, matrix = key.removeprefix("transformer.").rpartition(".lora_")
-        if isinstance(layer := modules.get(name), Linear) and (
+        if isinstance(layer := modules.get(name), Linear | Fp8Linear) and (
             (matrix == "A.weight" and tensor.shape[1] > layer.in_features)
             or (matrix == "B.weight" and tensor.shape[0] > layer.out_features)
         ):

@@ -6,11 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import Parameter
 
+from torch_fp4._models.dequantization import packed_modules
+from torch_fp4._models.expansion import check_bias_is_plain, float_linear, matrix_of
 from torch_fp4._models.selection import has_hooks
+from torch_fp4.integrations._dequantizing import expand_to_train
 from torch_fp4.integrations._guards.wrapping import wrap
 from torch_fp4.nn import Linear
+from torch_fp4.nn._embedding import Embedding
 from torch_fp4.nn._fp8_linear import Fp8Linear
 
 _logger = logging.getLogger("torch_fp4")
@@ -29,12 +32,19 @@ def _resize(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    def changes(rows: int) -> bool:
+        size = rows if new_num_tokens is None else new_num_tokens
+        return size != rows or size % (pad_to_multiple_of or 1) != 0
+
+    if isinstance(embedding := model.get_input_embeddings(), Embedding):
+        if not changes(embedding.num_embeddings):
+            return embedding
+        names = [name for name, each in packed_modules(model).items() if each is embedding]
+        expand_to_train(model, names, "resize_token_embeddings changes its size")
     head = model.get_output_embeddings()
-    if isinstance(head, Linear | Fp8Linear):
-        size = head.out_features if new_num_tokens is None else new_num_tokens
-        if size != head.out_features or size % (pad_to_multiple_of or 1):
-            model.set_output_embeddings(_expanded(head, model.get_input_embeddings().weight.dtype))
-            _logger.warning("Expanded the packed output head to float, to resize it")
+    if isinstance(head, Linear | Fp8Linear) and changes(head.out_features):
+        model.set_output_embeddings(_expanded(head, model.get_input_embeddings().weight.dtype))
+        _logger.warning("Expanded the packed output head to float, to resize it")
     return resize(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
@@ -44,10 +54,7 @@ def _expanded(head: Linear | Fp8Linear, dtype: torch.dtype) -> torch.nn.Linear:
             "resize_token_embeddings cannot replace a packed output head that is offloaded, split "
             "or hooked; resize the model before that"
         )
-    if isinstance(head, Fp8Linear):
-        values = head.fp8_weight().dequantize().to(dtype)
-    else:
-        values = (head._quantized().dequantize() * getattr(head, "pre_quant_scale", 1)).to(dtype)
-    expanded = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
-    expanded.weight, expanded.bias = Parameter(values), head.bias
+    check_bias_is_plain("resize_token_embeddings", head)
+    expanded = float_linear(matrix_of(head).to(dtype), head.bias)
+    expanded.weight.requires_grad_()
     return expanded.train(head.training)
