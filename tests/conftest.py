@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from vllm_processes import in_vllm, vllm_environment  # noqa: F401
 
 import torch_fp4
 from torch_fp4 import _native

@@ -1,4 +1,4 @@
-"""Vendors' kernels, played on the CPU. Each decodes exactly the bytes that it is given.
+"""Vendors' kernels, played on the CPU. Each dequantises exactly the bytes that it is given.
 
 Like the hardware they work on whole tiles, so a NaN in the scales' padding columns spreads.
 """

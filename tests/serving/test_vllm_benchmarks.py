@@ -1,0 +1,25 @@
+"""The parts of the vLLM benchmarks that need no GPU: their weights and their checks."""
+
+import pytest
+from vllm_checkpoints import TOKENS, errors
+
+
+def test_every_engine_has_the_same_weights(in_vllm, tmp_path):
+    packed, floats = (
+        in_vllm("benchmark_logits", tmp_path / backend, "llama-3-8b", backend, TOKENS)
+        for backend in ("torch_fp4", "bf16")
+    )
+    assert "serves 8 NVFP4 linear layers" in packed.log[0]
+    assert not floats.log
+    assert errors(packed.logits, floats.logits).max() < 0.02  # the weights' rounding to bfloat16
+
+
+def test_the_mixture_loads(in_vllm, tmp_path):
+    outcome = in_vllm("benchmark_logits", tmp_path, "qwen3-30b-a3b", "torch_fp4", TOKENS)
+    assert "serves 4 NVFP4 linear layers and 2 NVFP4 expert layers" in outcome.log[0]
+    assert 0.5 < outcome.logits.std() < 2
+
+
+@pytest.mark.parametrize("is_gpt_oss", [False, True])
+def test_only_the_right_result_passes_the_experts_check(in_vllm, is_gpt_oss):
+    assert in_vllm("check_benchmarked_experts", is_gpt_oss) == [1]
