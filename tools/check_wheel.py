@@ -1,7 +1,8 @@
-"""Check that one wheel works under several releases of torch.
+"""Check that one wheel, or an sdist, works under several releases of torch.
 
-For each, it installs torch and the wheel in a throwaway environment, which may take several GB,
-and runs `python -m torch_fp4 check` there. With no wheel it builds one, as `pip wheel` would.
+For each, it installs torch and the wheel in a throwaway environment, which may take several GB.
+There it runs `python -m torch_fp4 check` and tools/check_installed.py. With no wheel it builds one,
+as `pip wheel` would.
 """
 
 import argparse
@@ -38,9 +39,10 @@ def passes(wheel: Path, release: str) -> bool:
     environment = {name: value for name, value in os.environ.items() if name != "TORCH_FP4_LIBRARY"}
     pip = ["-m", "pip", "install", "--quiet", "--no-compile", "--no-cache-dir"]
     steps = [
-        [*pip, f"torch=={release}.*", "numpy", str(wheel)],
+        [*pip, f"torch=={release}.*", "numpy", f"{wheel.absolute()}[models]"],
         ["-c", "import torch; print('torch', torch.__version__)"],
         ["-m", "torch_fp4", "check"],
+        [str(build.ROOT / "tools" / "check_installed.py")],
     ]
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True, symlinks=True)

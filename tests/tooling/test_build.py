@@ -1,12 +1,14 @@
 """What tools/build.py chooses to compile, and with what."""
 
 import importlib
+import os
 import sys
 import sysconfig
 
 import pytest
 
 import build
+import release
 import toolchains
 
 EVERYTHING = ["sm_80", "sm_90a", "sm_100f", "sm_120f"]
@@ -235,3 +237,20 @@ def test_hopper_sources_are_compiled_for_hopper_alone(arch_list):
             targets[source.parent.name == "sm90"].add(tuple(gencodes))
     assert targets[False] == {tuple(arch.gencode for arch in architectures)}
     assert targets[True] == (set() if arch_list else {(toolchains.SM90.gencode,)})
+
+
+def test_a_release_has_every_architecture(install_nvcc, monkeypatch):
+    install_nvcc("13.0")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    monkeypatch.setenv("TORCH_FP4_CUDA", "0")
+    monkeypatch.setenv("TORCH_FP4_ROCM", "1")
+    release.choose_build(cpu_only=False)
+    assert names(toolchains.find_toolkit().architectures) == EVERYTHING
+    assert toolchains.find_rocm() is None
+
+
+def test_a_release_refuses_a_toolkit_that_lacks_one(install_nvcc, monkeypatch):
+    install_nvcc("12.8")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with pytest.raises(toolchains.BuildError, match=r"sm_100f and sm_120f.*12\.9 or later"):
+        release.choose_build(cpu_only=False)

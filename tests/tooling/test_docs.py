@@ -65,13 +65,31 @@ def test_examples(page, needs, tmp_path, monkeypatch):
 
 def test_command_lines(cli, monkeypatch):
     """Only `info` is quick and needs nothing, so the others are parsed and not run."""
-    for command in (_cli.bench, _cli.chat, _cli.check, _cli.generate, _cli.quantize):
+    for command in set(_cli._COMMANDS.values()) - {_cli.info}:
         monkeypatch.setattr(command, "run", lambda arguments: 0)
     lines = [line for page in PAGES for line in COMMAND.findall(page.read_text("utf-8"))]
     assert lines
     for line in lines:
         status, _, error = cli("", *shlex.split(line.replace("\\\n", ""), comments=True))
         assert status == 0, (line, error)
+
+
+def anchors_of(page):
+    """As GitHub makes them."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page.name, (page.parent / file).resolve() if file else page, anchor)
+        for page in [*PAGES, *ROOT.glob("CONTRIBUTING.md")]
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8"))
+    ]
+    assert len(links) > len(PAGES)
+    assert not [link for link in links if not link[1].exists()]
+    assert not [link for link in links if link[2] and link[2] not in anchors_of(link[1])]
 
 
 def test_blocks_are_found():

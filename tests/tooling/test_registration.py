@@ -20,6 +20,7 @@ OPS = (
     *(fp4.quantize.default, fp4.dequantize.default),
     *(fp4.grouped_gemm.default, fp4.swiglu.default, fp4.grouped_swiglu.default),
     *(fp4.norm_gemm.default, fp4.norm_swiglu.default, fp4.gemm_add.default),
+    fp4.experts.default,
 )
 
 
@@ -39,7 +40,8 @@ fp4::swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor? w_global_scale=None, Ten
 fp4::grouped_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor
 fp4::norm_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, float eps=9.9999999999999995e-07, float norm_shift=0., ScalarType? out_dtype=None) -> Tensor
 fp4::norm_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, float eps=9.9999999999999995e-07, float norm_shift=0., bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor
-fp4::gemm_add(Tensor x, Tensor w, Tensor w_scale, Tensor residual, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, ScalarType? out_dtype=None) -> Tensor""",
+fp4::gemm_add(Tensor x, Tensor w, Tensor w_scale, Tensor residual, Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None, ScalarType? out_dtype=None) -> Tensor
+fp4::experts(Tensor x, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor gate_up_scale, Tensor down, Tensor down_scale, Tensor? gate_up_global_scale=None, Tensor? down_global_scale=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, *, str? format=None, str activation="swiglu", bool interleaved=False, float alpha=1., float? limit=None, float up_shift=0., ScalarType? out_dtype=None) -> Tensor""",
     )
 
 
