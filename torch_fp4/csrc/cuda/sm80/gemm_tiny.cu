@@ -8,6 +8,8 @@
 //   k. The warps that share a stretch load its tokens together.
 // Limit: latency. So a thread computes its addresses while it waits for the previous kernel, and
 //   then issues all its loads at once.
+#include <cstddef>
+
 #include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
@@ -71,21 +73,26 @@ FP4_DEVICE uint4 convert_eight(uint4 x) {
   return to_word_order(x);
 }
 
-// Shared memory. Each stretch has its tokens, as [tokens / 8][word of a piece][lane], and then its
-// sums, as [tokens / 2][row]. Both are swizzled against bank conflicts.
+// Shared memory has one of these for each stretch. Both arrays are swizzled against bank conflicts.
+template <int kRows, int kTokens>
+struct Stretch {
+  uint4 x[kTokens / 8][kPiece / 8][kWarpSize];  // a lane's piece of each token, word by word
+  float2 sums[kTokens / 2][kRows];
+};
+
 template <int kRows, int kTokens>
 class Exchange {
-  static constexpr int kWordBytes = 16 * kWarpSize, kTokenBytes = 2 * kMmaWarpK * kTokens;
+  using Shared = Stretch<kRows, kTokens>;
+  static constexpr int kWordBytes = sizeof(Shared::x[0][0]), kSumsOffset = offsetof(Shared, sums);
+  static constexpr int kStretchBytes = sizeof(Shared);
 
  public:
-  static constexpr int kStretchBytes = kTokenBytes + 4 * kRows * kTokens;
-
   // The lane brings eight elements of `own_token`, and takes the sums of a row for two tokens.
   FP4_DEVICE Exchange(uint32_t shared, uint32_t own_token, uint32_t row, uint32_t token_pair) {
     const uint32_t own = shared + stretch() * kStretchBytes, member = threadIdx.x % 4;
     const uint32_t taker = own_token % 8 * 4 + threadIdx.x / 4 % 4;
     const auto sums_at = [](uint32_t token_pair, uint32_t row) {
-      return kTokenBytes + 8 * (token_pair * kRows + (row ^ token_pair % 4 * 4));
+      return kSumsOffset + 8 * (token_pair * kRows + (row ^ token_pair % 4 * 4));
     };
     x_to_ =
         materialize(own + (own_token / 8 * 4 + member) * kWordBytes + 16 * (taker ^ 2 * member));
@@ -209,7 +216,7 @@ void launch_tiny(const Product& p, const Plan& plan, const Queue& queue) {
       with_tile<kTinyTiles>(plan.tile, [&](auto rows, auto tokens) {
         const Grid grid = {dim3(ceil_div(p.n, rows()), ceil_div(p.m, tokens()), p.slices),
                            dim3(kWarpSize, rows() / 16, plan.k_split),
-                           size_t(Exchange<rows(), tokens()>::kStretchBytes * plan.k_split)};
+                           sizeof(Stretch<rows(), tokens()>) * plan.k_split};
         launch<tiny_kernel<kFormat, kSource, rows(), tokens()>>(queue, grid, in);
       });
     }

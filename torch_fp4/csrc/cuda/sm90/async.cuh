@@ -28,7 +28,15 @@ FP4_DEVICE void take_registers() {
 
 // All addresses of type uint32_t are in shared memory.
 
-constexpr int kBarrierBytes = 8;
+using Barrier = uint64_t;  // an mbarrier
+
+// The 128-byte swizzle repeats at this distance.
+constexpr int kSwizzleAlignment = 1024;
+
+FP4_DEVICE uint32_t dynamic_shared_memory() {
+  extern __shared__ __align__(kSwizzleAlignment) uint8_t shared_bytes[];
+  return __cvta_generic_to_shared(shared_bytes);
+}
 
 // Some of a block's warps wait for each other.
 template <int kThreads>

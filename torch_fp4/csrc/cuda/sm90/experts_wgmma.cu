@@ -111,8 +111,8 @@ class TokenCopier {
 
 // Each producer warp always fills the same pipeline stage. Only the thread that issued a cp.async
 // can wait for it, and then fence it for the tensor cores.
-FP4_DEVICE void produce(const Parameters& in, uint32_t shared, int slot) {
-  const uint32_t stage = shared + slot * S::kStageBytes, full = shared + S::kRingBytes + 16 * slot;
+FP4_DEVICE void produce(const Parameters& in, SharedMemory<S> shared, int slot) {
+  const uint32_t stage = shared.stage(slot), full = shared.full(slot);
   const uint32_t tasks = count_tasks(in);
   uint32_t parity = 1;
   int i = slot;
@@ -125,7 +125,7 @@ FP4_DEVICE void produce(const Parameters& in, uint32_t shared, int slot) {
     tokens.find_rows(in.projection, task.tokens);
 #pragma unroll 1
     for (; i < in.stages; i += S::kStages, parity ^= 1) {
-      wait_for_phase(full + kBarrierBytes, parity);
+      wait_for_phase(shared.empty(slot), parity);
       if (is_elected()) {
         arrive_expecting(full, S::kRows * kCodeBoxBytes);
         in.w.copy(stage + S::kCodesOffset, full, task.tokens.expert, task.first_row,
@@ -144,7 +144,7 @@ class Consumer {
   using Math = Bfloat16Math<kFormat, S, MemoryOrderCodes>;
 
  public:
-  FP4_DEVICE Consumer(const Parameters& in, const Task& first, uint32_t shared)
+  FP4_DEVICE Consumer(const Parameters& in, const Task& first, SharedMemory<S> shared)
       : in_(in), ring_(shared, 1), math_(in.projection.p, in.scale_steps, first.work(in)) {}
 
   // Each width has its own main loop and epilogue. If they shared their accumulators, ptxas would
@@ -184,7 +184,7 @@ class Consumer {
 };
 
 template <Format kFormat>
-FP4_DEVICE void consume(const Parameters& in, uint32_t shared) {
+FP4_DEVICE void consume(const Parameters& in, SharedMemory<S> shared) {
   const uint32_t tasks = count_tasks(in);
   if (blockIdx.x >= tasks) return;
   PendingTask task(in, blockIdx.x);
@@ -200,8 +200,7 @@ FP4_DEVICE void consume(const Parameters& in, uint32_t shared) {
 template <Format kFormat>
 __global__ void __launch_bounds__(S::kThreads, 1)
     experts_kernel(const __grid_constant__ Parameters in) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  const uint32_t shared = __cvta_generic_to_shared(shared_bytes);
+  const SharedMemory<S> shared;
   const int warp = warp_uniform(threadIdx.x / kWarpSize),
             producer = warp - S::kConsumers / kWarpSize;
   if (producer == 0) in.w.prefetch_map();
@@ -231,7 +230,7 @@ void launch_experts_wgmma(const Projection& projection, const Queue& queue) {
                          int(ceil_div(p.k, kWgmmaStageK)),
                          ScaleSteps(p),
                          projection};
-  const Grid grid = {dim3(queue.card.sm_count), S::kThreads, S::kSharedBytes};
+  const Grid grid = {dim3(queue.card.sm_count), S::kThreads, sizeof(S::Shared)};
   with_format(p.format, [&](auto format) { launch<experts_kernel<format()>>(queue, grid, in); });
 }
 

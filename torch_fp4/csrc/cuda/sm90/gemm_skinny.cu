@@ -9,6 +9,8 @@
 //   registers, and writes its partial sums over the codes that it has just read. A finisher warp
 //   then adds those up, frees the slot and runs the epilogue.
 // Limit: memory bandwidth, which is highest when whole rows are read in order.
+#include <cstddef>
+
 #include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/kernels.cuh"
@@ -26,10 +28,20 @@ constexpr int kWarpBytes = kSkinnyWarpK / 2;    // of a row
 constexpr int kPieceStride = 4 * kPiece;        // between the two of a lane
 constexpr int kFragmentBytes = 16 * kWarpSize;  // 16 rows by 8 tokens
 
-// Shared memory has the barriers, the carried sums and then the ring.
 constexpr int kMostSlots = kThreads / kWarpSize;
-constexpr int kCarriedOffset = 1024;
-constexpr int kRingOffset = kCarriedOffset + kSkinnyCarriedTiles * 2 * kFragmentBytes;
+
+struct SlotBarriers {
+  Barrier full, used, empty;
+};
+
+// The start of shared memory. The ring follows, and the size of its slots depends on k.
+struct Shared {
+  SlotBarriers barriers[kMostSlots];
+  // The sums of a run's tiles, while they wait for the next span of k.
+  alignas(kSwizzleAlignment) uint8_t carried[kSkinnyCarriedTiles][2][kFragmentBytes];
+};
+
+constexpr int kRingOffset = sizeof(Shared);
 constexpr int kRingBytes = kMostSharedBytes - kRingOffset;
 
 struct Parameters {
@@ -51,9 +63,9 @@ struct Slot {
       : index(in.slots.peel(n)),
         parity(n % 2),
         data(shared + kRingOffset + index * in.slot_bytes),
-        full(shared + 3 * kBarrierBytes * index),
-        used(full + kBarrierBytes),
-        empty(used + kBarrierBytes) {}
+        full(shared + sizeof(SlotBarriers) * index),
+        used(full + offsetof(SlotBarriers, used)),
+        empty(full + offsetof(SlotBarriers, empty)) {}
 
   // A warp's sums take the place of its codes in eight rows.
   FP4_DEVICE uint32_t sums(const Parameters& in, int k_warp, int token_tile) const {
@@ -251,7 +263,8 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
     }
     const FragmentStore<false> store(p, run.group, run.first_row + i * kRows + lane() / 4 * 2,
                                      kSumCorrection<kFormat>);
-    const uint32_t carried = shared + kCarriedOffset + 2 * i * kFragmentBytes + 16 * lane();
+    const uint32_t carried =
+        shared + offsetof(Shared, carried) + 2 * i * kFragmentBytes + 16 * lane();
     float total[2][4] = {};
     if (run.first_k > 0)
       add_shared(total[0], carried), add_shared(total[1], carried + kFragmentBytes);
@@ -278,8 +291,7 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
 template <Format kFormat, bool kGrouped>
 __global__ void __launch_bounds__(kThreads, 1)
     skinny_kernel(const __grid_constant__ Parameters in) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  const uint32_t shared = __cvta_generic_to_shared(shared_bytes);
+  const uint32_t shared = dynamic_shared_memory();
   const int warp = warp_uniform(threadIdx.x / kWarpSize);
   if (warp == kMostSlots - 1) in.w.prefetch_map();
   if (warp < in.slots.value && is_elected()) {

@@ -273,8 +273,8 @@ class Fp8Math {
     // Stages between additions in float32. The relative error is then 3.5e-4 for E4M3 tokens, and
     // at most that for MXFP4 ones, whose products have fewer bits to lose.
     constexpr int kInterval = kType == Tokens::e4m3 ? 4 : 8;
-    TableDecoder decoder(
-        materialize(S::kScalesOffset + 4 * S::own_row() + threadIdx.x % 4 - ring.own_codes));
+    TableDecoder decoder(materialize(offsetof(typename S::Stage, scales) + 4 * S::own_row() +
+                                     threadIdx.x % 4 - ring.own_codes));
     // Warpgroups pause at different times, so that the tensor cores always have work.
     int length = warp_uniform(kInterval >> threadIdx.x / kGroupThreads);
     for (int first = work.first_stage; first < work.end_stage;
@@ -302,7 +302,7 @@ void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, cons
   ready.w.global_scale = {prepared.w_factors, p.n, 1};
   with_tile<kWgmmaFp8Tiles>(plan.tile, [&](auto rows, auto tokens) {
     using S = Shape<Kernel::wgmma_fp8, rows(), tokens()>;
-    const BoxSource drops = prepared.drops.in_boxes(p.slices, S::kScaleBytes);
+    const BoxSource drops = prepared.drops.in_boxes(p.slices, sizeof(S::Stage::scales));
     if (p.x.dtype == Dtype::e4m3) {
       launch_pipeline<Fp8Math<Tokens::e4m3, S>>(ready, x, plan, drops, queue);
     } else {

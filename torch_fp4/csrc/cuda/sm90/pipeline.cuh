@@ -45,8 +45,9 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_firs
     const uint32_t stage = ring.claim(tokens, waits ? S::kTeams : in.stages_in_flight, barrier);
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
-    if constexpr (S::kScaleBytes > 0)
-      in.math.copy(stage + S::kScalesOffset, barrier, work.slice(), i, 4 * work.first_row);
+    if constexpr (S::kRingHasScales)
+      in.math.copy(stage + offsetof(typename S::Stage, scales), barrier, work.slice(), i,
+                   4 * work.first_row);
 #pragma unroll 1
     for (int strip = 0, token = own_tokens; strip < strips; ++strip, token += S::kStripTokens) {
 #pragma unroll
@@ -65,7 +66,7 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_firs
 
 // Runs in one producer warp. An elected lane issues the copies.
 template <class S, class In>
-FP4_DEVICE void produce(const In& in, uint32_t shared, int team) {
+FP4_DEVICE void produce(const In& in, SharedMemory<S> shared, int team) {
   RingWriter<S> ring(shared, team);
   bool is_first = !S::kGrouped;  // a grouped schedule has waited already
   in.schedule.template for_each_tile<S>(in.p, [&](const Work& work) {
@@ -100,7 +101,7 @@ FP4_DEVICE int fold_parts(float (&sums)[kCount][4], int parts_log2) {
 // ptxas would serialise the wgmmas.
 template <class Math, int kStrips = 1, class S = typename Math::S>
 FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, const Work& work,
-                              RingReader<S>& ring, uint32_t shared) {
+                              RingReader<S>& ring, SharedMemory<S> shared) {
   if constexpr (kStrips < S::kStrips) {
     if (work.strips > kStrips) return multiply_tile<Math, 2 * kStrips>(in, work, ring, shared);
   }
@@ -122,7 +123,7 @@ FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, co
 }
 
 template <class Math, class S = typename Math::S>
-FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, uint32_t shared) {
+FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, SharedMemory<S> shared) {
   const int sharers = S::kGrouped ? 1 : in.schedule.sharers;
   RingReader<S> ring(shared, sharers);
   in.schedule.template for_each_tile<S>(
@@ -133,8 +134,7 @@ FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, uint32_t
 template <class Math, class S = typename Math::S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     pipeline_kernel(const __grid_constant__ Parameters<typename Math::Arguments> in) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  const uint32_t shared = __cvta_generic_to_shared(shared_bytes);
+  const SharedMemory<S> shared;
   const int warp = warp_uniform(threadIdx.x / kWarpSize),
             producer = warp - S::kConsumers / kWarpSize;
   if (producer == 3) in.w.prefetch_map(), in.x.prefetch_map();
@@ -180,9 +180,9 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
       stages_in_flight<S>(p, plan),
       arguments,
       p};
-  launch<pipeline_kernel<Math>>(
-      queue, {dim3(plan.blocks), S::kThreads, S::kSharedBytes, plan.k_split * schedule.sharers},
-      parameters);
+  const Grid grid = {dim3(plan.blocks), S::kThreads, sizeof(typename S::Shared),
+                     plan.k_split * schedule.sharers};
+  launch<pipeline_kernel<Math>>(queue, grid, parameters);
 }
 
 // Both bfloat16 kernels.

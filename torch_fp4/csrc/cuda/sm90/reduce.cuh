@@ -15,7 +15,7 @@ constexpr int kFragmentBytes = 4 * sizeof(float);
 // writes the other shares into its own first stage, so it can do that without waiting for the
 // slowest team.
 template <class S, int kShare>
-FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared,
+FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], SharedMemory<S> shared,
                           float (&share)[kShare][4]) {
   constexpr int kSlotBytes = S::kTeamThreads * kFragmentBytes, kOwners = S::kFragments / kShare;
   constexpr int kShareBytes = kShare * kSlotBytes;
@@ -23,8 +23,8 @@ FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared
   static_assert(std::min(kOwners, S::kTeams - 1) * kShareBytes <= S::kStageBytes);
   const int team = S::team();
   const auto place = [&](int from, int owner, int i) {
-    return shared + threadIdx.x % S::kTeamThreads * kFragmentBytes + from * S::kStageBytes +
-           (owner - (owner > from)) * kShareBytes + i * kSlotBytes;
+    return shared.stage(0) + threadIdx.x % S::kTeamThreads * kFragmentBytes +
+           from * S::kStageBytes + (owner - (owner > from)) * kShareBytes + i * kSlotBytes;
   };
   sync_team<S::kTeamThreads>(team);
 #pragma unroll
@@ -49,24 +49,25 @@ FP4_DEVICE void add_teams(const float (&sums)[S::kFragments][4], uint32_t shared
 // round-robin, a hand of kHand at a time, and each block adds up and stores those that it receives.
 // The copies signal an mbarrier, since a fence across the cluster would cost a microsecond.
 template <class S, int kCount>
-FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, uint32_t shared,
-                                     const Divisor& blocks,
+FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count,
+                                     SharedMemory<S> shared, const Divisor& blocks,
                                      const FragmentStore<S::kScalesTokens>& store,
                                      int first_token) {
   constexpr int kHand = kCount >= 8 ? 2 : 1;  // fragments dealt at a time
   constexpr int kSlotBytes = S::kConsumers * kFragmentBytes;
   constexpr int kInbox = S::kTeams > 1 ? S::kTeams * S::kStageBytes : 0;  // past the teams' sums
-  static_assert(kInbox + (kCount / kHand + S::kMaxSplit - 1) * kHand * kSlotBytes <= S::kRingBytes);
+  static_assert(kInbox + (kCount / kHand + S::kMaxSplit - 1) * kHand * kSlotBytes <=
+                sizeof(S::Shared::ring));
   const int rank = rank_in_cluster(), warp = warp_uniform(threadIdx.x / kWarpSize);
   const auto slot = [&](int round, int source, int i) {
-    return shared + kInbox + threadIdx.x * kFragmentBytes +
+    return shared.stage(0) + kInbox + threadIdx.x * kFragmentBytes +
            ((round * blocks.value + source) * kHand + i) * kSlotBytes;
   };
   // Hand h goes to block (h + warp) % blocks.
   const int hands = ceil_div(count, kHand),
             first_own = blocks.remainder(rank + warp * (blocks.value - 1));
   const int rounds = blocks.quotient(hands - first_own + blocks.value - 1);
-  const uint32_t barrier = shared + S::kInboxBarriers + 8 * warp;
+  const uint32_t barrier = shared.inbox(warp);
   if (is_elected())
     arrive_expecting(barrier, rounds * (blocks.value - 1) * kHand * kWarpSize * kFragmentBytes);
 
@@ -97,7 +98,7 @@ FP4_DEVICE void add_blocks_and_store(const float (&sums)[kCount][4], int count, 
 
 // Only the first `count` fragments matter.
 template <class S>
-FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, uint32_t shared,
+FP4_DEVICE void reduce_and_store(float (&sums)[S::kFragments][4], int count, SharedMemory<S> shared,
                                  const Divisor& blocks,
                                  const FragmentStore<S::kScalesTokens>& store, int first_token) {
   if (blocks.value > 1) arrive_in_cluster();

@@ -1,9 +1,9 @@
 // The shape of a wgmma block, and its ring: the circular buffer of pipeline stages in shared
-// memory. A stage covers 128 of k, or 64 with FP8 weights. It holds the tile's tokens, swizzled for
-// wgmma, and then the weight's codes as the checkpoint stores them.
+// memory.
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 
 #include "cuda/sm90/async.cuh"
 
@@ -13,6 +13,26 @@ constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kGroupRows = 64;
 constexpr int kCodeBoxBytes = kWgmmaStageK / 2;
 constexpr int kTokenBoxBytes = 128;
+
+// A stage covers 128 of k. Its tokens are swizzled for wgmma, and its codes are as the checkpoint
+// stores them.
+template <Kernel kKernel, int kRows, int kTokens>
+struct Stage {
+  uint8_t tokens[2][kTokens][kTokenBoxBytes];
+  uint8_t codes[kRows][kCodeBoxBytes];
+};
+
+// Only scales that a first pass has laid out can come through the ring.
+template <int kRows, int kTokens>
+struct Stage<Kernel::wgmma_fp8, kRows, kTokens> {
+  uint8_t tokens[1][kTokens][kTokenBoxBytes];
+  uint8_t codes[kRows][kCodeBoxBytes];
+  uint8_t scales[kRows][4];
+};
+
+struct StageBarriers {
+  Barrier full, empty;
+};
 
 template <Kernel kKernel, int kTileRows, int kTileTokens, bool kIsGrouped = false>
 struct Shape {
@@ -35,23 +55,27 @@ struct Shape {
   static constexpr bool kScalesTokens = kKernel != Kernel::wgmma_direct && !kGrouped;
   // Otherwise lane t of a quad reads only piece t of its rows.
   static constexpr bool kReadsAllPieces = kKernel == Kernel::wgmma_direct;
-  static constexpr int kTokenBoxes = kKernel == Kernel::wgmma_fp8 ? 1 : 2;
-  static constexpr int kTokenBoxSize = kTokens * kTokenBoxBytes;
-  static constexpr int kCodesOffset = kTokenBoxes * kTokenBoxSize;
-  // Only scales that a first pass has laid out can come through the ring.
-  static constexpr int kScalesOffset = kCodesOffset + kRows * kCodeBoxBytes;
-  static constexpr int kScaleBytes = kKernel == Kernel::wgmma_fp8 ? 4 * kRows : 0;
-  static constexpr int kStageBytes = round_up(kScalesOffset + kScaleBytes, 1024);
+  static constexpr bool kRingHasScales = kKernel == Kernel::wgmma_fp8;
+
+  using Stage = sm90::Stage<kKernel, kRows, kTokens>;
+  static constexpr int kTokenBoxes = std::extent_v<decltype(Stage::tokens)>;
+  static constexpr int kTokenBoxSize = sizeof(Stage::tokens[0]);
+  static constexpr int kCodesOffset = offsetof(Stage, codes);
+  static constexpr int kStageBytes = round_up(sizeof(Stage), kSwizzleAlignment);
   // Other scales pass through L1, which gets what shared memory leaves. That is 60 KB, or 28 KB if
   // four stages would not fit otherwise.
   static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
   static constexpr int kStages = std::min(kRoom / kStageBytes, 12) / kTeams * kTeams;
-  static constexpr int kRingBytes = kStages * kStageBytes;
-  // The ring is followed by a full and an empty barrier for each stage, then those of the
-  // reduction.
-  static constexpr int kInboxBarriers = kRingBytes + 16 * kStages;
-  static constexpr int kSharedBytes = kInboxBarriers + 8 * kConsumers / kWarpSize;
   static_assert(kStages >= 3 && kStages >= 2 * kTeams);
+
+  struct Shared {
+    union {
+      Stage stage;
+      uint8_t padded[kStageBytes];
+    } ring[kStages];
+    StageBarriers barriers[kStages];
+    Barrier inboxes[kConsumers / kWarpSize];  // for the split-K reduction
+  };
 
   // The producer's warpgroup hands most of its registers to the consumers.
   static constexpr int kProducerRegisters = kKernel == Kernel::wgmma_fp8 ? 24 : 32;
@@ -67,6 +91,23 @@ struct Shape {
   static FP4_DEVICE uint32_t own_row() {
     return threadIdx.x % kTeamThreads / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 * 2;
   }
+};
+
+// Where the parts of `S::Shared` lie, as the 32-bit addresses that PTX takes.
+template <class S>
+class SharedMemory {
+ public:
+  FP4_DEVICE uint32_t stage(int slot) const { return base_ + slot * S::kStageBytes; }
+  FP4_DEVICE uint32_t full(int slot) const {
+    return base_ + offsetof(typename S::Shared, barriers) + sizeof(StageBarriers) * slot;
+  }
+  FP4_DEVICE uint32_t empty(int slot) const { return full(slot) + offsetof(StageBarriers, empty); }
+  FP4_DEVICE uint32_t inbox(int warp) const {
+    return base_ + offsetof(typename S::Shared, inboxes) + sizeof(Barrier) * warp;
+  }
+
+ private:
+  uint32_t base_ = dynamic_shared_memory();
 };
 
 // `codes` is the first piece of a lane's first row. The 64-byte swizzle shuffles a row's pieces.
@@ -89,15 +130,15 @@ class OwnPieces {
 // A stage is empty once all `sharers` blocks have read it, since they multicast tokens into each
 // other's rings. One warp would initialise the barriers slowly, one by one, so all warps help.
 template <class S>
-FP4_DEVICE void init_barriers(uint32_t shared, int warp, int sharers, int producers = 1) {
+FP4_DEVICE void init_barriers(SharedMemory<S> shared, int warp, int sharers, int producers = 1) {
   constexpr int kConsumerWarps = S::kConsumers / kWarpSize;
   static_assert(S::kStages <= S::kThreads / kWarpSize);
   if (!is_elected()) return;
   if (warp < S::kStages) {
-    init_barrier(shared + S::kRingBytes + 16 * warp, producers);
-    init_barrier(shared + S::kRingBytes + 16 * warp + 8, sharers * kConsumerWarps / S::kTeams);
+    init_barrier(shared.full(warp), producers);
+    init_barrier(shared.empty(warp), sharers * kConsumerWarps / S::kTeams);
   }
-  if (warp < kConsumerWarps) init_barrier(shared + S::kInboxBarriers + 8 * warp, 1);
+  if (warp < kConsumerWarps) init_barrier(shared.inbox(warp), 1);
   publish_barriers();
 }
 
@@ -105,17 +146,17 @@ FP4_DEVICE void init_barriers(uint32_t shared, int warp, int sharers, int produc
 template <class S>
 class RingCursor {
  protected:
-  FP4_DEVICE RingCursor(uint32_t shared, int team) : base_(shared), slot_(team) {}
+  FP4_DEVICE RingCursor(SharedMemory<S> shared, int team) : shared_(shared), slot_(team) {}
 
-  FP4_DEVICE uint32_t full(int slot) const { return base_ + S::kRingBytes + 16 * slot; }
-  FP4_DEVICE uint32_t empty(int slot) const { return full(slot) + 8; }
+  FP4_DEVICE uint32_t full(int slot) const { return shared_.full(slot); }
+  FP4_DEVICE uint32_t empty(int slot) const { return shared_.empty(slot); }
   FP4_DEVICE uint32_t advance() {
-    const uint32_t stage = base_ + slot_ * S::kStageBytes;
+    const uint32_t stage = shared_.stage(slot_);
     if ((slot_ += S::kTeams) >= S::kStages) slot_ -= S::kStages, parity_ ^= 1;
     return stage;
   }
 
-  uint32_t base_;
+  SharedMemory<S> shared_;
   int slot_;
   uint32_t parity_ = 0;
 };
@@ -123,7 +164,7 @@ class RingCursor {
 template <class S>
 class RingWriter : RingCursor<S> {
  public:
-  FP4_DEVICE RingWriter(uint32_t shared, int team) : RingCursor<S>(shared, team) {}
+  FP4_DEVICE RingWriter(SharedMemory<S> shared, int team) : RingCursor<S>(shared, team) {}
 
   // Returns the next stage, to be filled with `tokens` tokens, and the barrier for its copies. It
   // first waits until the stage `in_flight` slots earlier has arrived.
@@ -136,7 +177,7 @@ class RingWriter : RingCursor<S> {
     wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
     const int missing = (S::kTokens - tokens) * S::kTokenBoxes * kTokenBoxBytes;
     barrier = this->full(this->slot_);
-    if (is_elected()) arrive_expecting(barrier, S::kScalesOffset + S::kScaleBytes - missing);
+    if (is_elected()) arrive_expecting(barrier, sizeof(typename S::Stage) - missing);
     return this->advance();
   }
 };
@@ -144,7 +185,7 @@ class RingWriter : RingCursor<S> {
 template <class S>
 class RingReader : RingCursor<S> {
  public:
-  FP4_DEVICE RingReader(uint32_t shared, int sharers)
+  FP4_DEVICE RingReader(SharedMemory<S> shared, int sharers)
       : RingCursor<S>(shared, S::team()),
         own_codes(
             materialize(S::kCodesOffset + S::own_row() * kCodeBoxBytes +
@@ -156,7 +197,7 @@ class RingReader : RingCursor<S> {
   // Returns the next stage, once it is full, and a ticket to release it with.
   FP4_DEVICE uint32_t acquire(uint32_t& ticket) {
     wait_for_phase(this->full(this->slot_), this->parity_);
-    ticket = first_empty_ + 16 * this->slot_;
+    ticket = first_empty_ + sizeof(StageBarriers) * this->slot_;
     return this->advance();
   }
 
