@@ -152,16 +152,9 @@ def _bad_plan(plan: str) -> ValueError:
 
 
 def _select(plan: str) -> None:
-    """A back end that does not know the words is left to plan freely."""
-    accepted = False
-    for symbol in ("torch_fp4_force_plan", "torch_fp4_hip_force_plan"):
-        function = _native.library[symbol]
-        function.restype = ctypes.c_bool
-        if function(plan.encode()):
-            accepted = True
-        else:
-            function(b"")
-    if not accepted:
+    function = _native.library.torch_fp4_force_plan
+    function.restype = ctypes.c_bool
+    if not function(plan.encode()):
         raise _bad_plan(plan)
 
 
@@ -169,8 +162,7 @@ _switch = Switch("", _select)
 
 
 def _lines(name: str, question: Query) -> list[str]:
-    is_amd = question.capability >= _FIRST_AMD
-    function = _native.library[f"torch_fp4_hip_{name}" if is_amd else f"torch_fp4_{name}"]
+    function = _native.library[f"torch_fp4_{name}"]
     function.restype = ctypes.c_char_p
     text: bytes = function(ctypes.byref(question))
     return text.decode().splitlines()

@@ -132,8 +132,9 @@ def test_batch_invariance_leaves_only_plans_with_equal_bits(format, kind):
     with batch_invariant():
         usual = operands.run()
         for kernel in planner.kernels(CARD):
-            with planner.force(f"{kernel} k_split=2"):
-                assert_equal(operands.run(), usual)
+            for plan in kernel, f"{kernel} k_split=2":
+                with planner.force(plan):
+                    assert_equal(operands.run(), usual)
     operands.assert_close(usual)
 
 

@@ -56,7 +56,14 @@ def test_a_description_can_be_forced():
         assert plan("nvfp4", 1, 64, 4096) == usual
 
 
-@pytest.mark.parametrize("text", ["scaled", "bf16 x=staged rows=64 tokens=16 k_split=many"])
+@pytest.mark.parametrize("card", [MI355X, planner.CARDS["h100"]])
+def test_some_words_force_a_plan_on_any_back_end(card):
+    with planner.force("k_split=2 rows=64"):
+        words = planner.describe("nvfp4", 16, 4096, 4096, card=card).split()
+    assert {"rows=64", "k_split=2"} < set(words)
+
+
+@pytest.mark.parametrize("text", ["scaled x=any", "bf16 x=staged rows=64 tokens=16 k_split=many"])
 def test_an_unknown_plan_is_refused(text):
     with pytest.raises(ValueError, match="plan: expected"), planner.force(text):
         pass

@@ -12,6 +12,8 @@ struct PlanQuery {
   int64_t x_dtype, quantize_x, shuffled_w, scale_layout;
   int64_t grouped, batch_invariant;
 
+  bool is_amd() const { return capability >= 900; }  // it is then the number after "gfx"
+
   Product product() const {
     Product p;
     p.format = Format(format);

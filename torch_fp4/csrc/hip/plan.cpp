@@ -1,10 +1,10 @@
 #include "hip/plan.h"
 
 #include <algorithm>
-#include <atomic>
-#include <charconv>
 #include <limits>
 #include <stdexcept>
+
+#include "core/plan_words.h"
 
 namespace fp4::hip {
 namespace {
@@ -106,32 +106,32 @@ double estimate_cycles(const Plan& plan, const Product& p, const Card& card) {
   return cycles;
 }
 
-struct alignas(8) Forced {
-  int variant = -1;  // none
-  int k_split = 0;   // any
-};
-std::atomic<Forced> forced_plan;
-
-}  // namespace
-
-Plan choose_plan(const Product& p, const Card& card) {
-  const Forced forced = forced_plan.load(std::memory_order_relaxed);
-  const bool obeys = forced.variant >= 0 && can_serve(kVariants[forced.variant], p, card);
+// The plan with the lowest estimate among those that have these words. It has no blocks if there
+// is none.
+Plan best_plan(const Product& p, const Card& card, const PlanWords& words) {
   // With groups, the second launch would have to search the offsets for every token.
   const int max_split = p.grouped || p.batch_invariant ? 1 : kMaxSplit;
   Plan best = {};
   double least = std::numeric_limits<double>::infinity();
   for (const Variant& variant : kVariants) {
-    if (obeys ? variant != kVariants[forced.variant] : !can_serve(variant, p, card)) continue;
+    if (!can_serve(variant, p, card)) continue;
     for (int k_split = 1; k_split <= max_split; ++k_split) {
       const Plan plan = make_plan(variant, p, k_split);
       if (k_split > plan.stages || plan.blocks > kMaxBlocks) break;
       if ((k_split - 1) * plan.stages_per_block() >= plan.stages) continue;  // an empty block
-      if (obeys && k_split == forced.k_split) return plan;
+      if (!words.empty() && !has_words(describe(plan), words)) continue;
       if (const double cycles = estimate_cycles(plan, p, card); cycles < least)
         best = plan, least = cycles;
     }
   }
+  return best;
+}
+
+}  // namespace
+
+Plan choose_plan(const Product& p, const Card& card) {
+  Plan best = best_plan(p, card, forced_words());
+  if (best.blocks == 0) best = best_plan(p, card, {});
   if (best.blocks == 0)
     throw std::runtime_error("torch_fp4: the product has more than 2^31 tiles. Split its batch.");
   return best;
@@ -149,22 +149,11 @@ std::string describe(const Plan& plan) {
          " blocks=" + std::to_string(plan.blocks);
 }
 
-bool force_plan(std::string_view text) {
-  constexpr std::string_view kSplit = " k_split=";
-  const std::string_view name = text.substr(0, text.find(kSplit));
-  Forced forced;
-  if (!text.empty()) {
-    const Variant* found = std::ranges::find(kVariants, name, name_of);
-    if (found == std::end(kVariants)) return false;
-    forced.variant = int(found - kVariants);
-  }
-  if (name != text) {
-    const std::string_view number = text.substr(name.size() + kSplit.size());
-    std::from_chars(number.data(), number.data() + number.size(), forced.k_split);
-    if (forced.k_split < 1) return false;
-  }
-  forced_plan = forced;
-  return true;
+std::vector<std::string> list_kernels(const Card& card) {
+  std::vector<std::string> names;
+  for (const Variant& variant : kVariants)
+    if (has_unit(card, variant.unit)) names.push_back(name_of(variant));
+  return names;
 }
 
 }  // namespace fp4::hip

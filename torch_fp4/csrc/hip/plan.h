@@ -3,9 +3,9 @@
 #pragma once
 
 #include <string>
-#include <string_view>
+#include <vector>
 
-#include "core/problem.h"
+#include "core/plan_query.h"
 
 namespace fp4::hip {
 
@@ -25,6 +25,10 @@ struct Card {
   int gfx;  // 942 or 950
   int compute_units;
 };
+
+constexpr Card card_of(const PlanQuery& query) {
+  return {int(query.capability), int(query.sm_count)};
+}
 
 enum class Unit : uint8_t {
   scaled,  // gfx950's block-scaled MFMA, on MXFP4 codes as they are
@@ -90,8 +94,8 @@ struct Plan {
   constexpr int64_t stages_per_block() const { return ceil_div(stages, k_split); }
 };
 
-// The forced plan if it can serve the product, or else the one with the lowest estimate.
-// The product has weights: k > 0 and slices > 0.
+// The plan with the lowest estimate: among those that have the forced words (core/plan_words.h),
+// or among all if none of those can serve. The product has weights: k > 0 and slices > 0.
 Plan choose_plan(const Product& p, const Card& card);
 
 // For example "scaled x=bfloat16 rows=64 tokens=16".
@@ -104,8 +108,7 @@ constexpr bool has_unit(const Card& card, Unit unit) {
   return unit == Unit::bf16 || card.gfx == 950;
 }
 
-// Forces a variant in every thread, given its name or a description; an empty text ends that.
-// Returns false, and changes nothing, for any other text.
-bool force_plan(std::string_view text);
+// The name of each variant that the card can run.
+std::vector<std::string> list_kernels(const Card& card);
 
 }  // namespace fp4::hip

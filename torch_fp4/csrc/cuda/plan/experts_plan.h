@@ -1,6 +1,8 @@
 // How a layer of experts runs. Host code that needs no GPU.
 #pragma once
 
+#include <optional>
+
 #include "core/experts.h"
 #include "cuda/plan/plan.h"
 

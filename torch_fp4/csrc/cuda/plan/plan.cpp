@@ -1,8 +1,10 @@
 // Asks each kernel for its plans, and picks the cheapest.
 #include "cuda/plan/plan.h"
 
+#include <cmath>
 #include <limits>
 
+#include "core/plan_words.h"
 #include "cuda/plan/descriptor.h"
 
 namespace fp4::cuda {
@@ -40,10 +42,6 @@ bool has_whole_pieces(const Product& p) {
                     32 / block_size(p.format));
 }
 
-std::vector<Plan> candidate_plans(const Product& p, const Card& card) {
-  return list_plans(p, card, true);
-}
-
 std::vector<Plan> shortlisted_plans(const Product& p, const Card& card) {
   return list_plans(p, card, false);
 }
@@ -54,13 +52,17 @@ double estimate_us(const Product& p, const Plan& plan, const Card& card, const C
 }
 
 Plan choose_plan(const Product& p, const Card& card) {
-  if (const std::optional<Plan> forced = forced_plan(p, card)) return *forced;
   static constexpr Costs kCosts;
   Plan best = {};
   float least = std::numeric_limits<float>::infinity();
   const auto keep_best = [&](const Plan& plan) {
     if (const float us = estimate_us(p, plan, card, kCosts); us < least) best = plan, least = us;
   };
+  if (const PlanWords words = forced_words(); !words.empty()) {
+    for (const Plan& plan : list_plans(p, card, true))
+      if (has_words(describe(plan), words)) keep_best(plan);
+    if (std::isfinite(least)) return best;
+  }
   ask_kernels({p, card, false, std::cref(keep_best)});  // by reference, it allocates nothing
   return best;
 }

@@ -1,7 +1,6 @@
 // Which kernel serves a product, and with which tiles. Host code that needs no GPU.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,15 +33,13 @@ constexpr bool applies_norm(const Product& p, const Plan& plan) {
 // True if a piece of the weight is one aligned load, and its scales one more.
 bool has_whole_pieces(const Product& p);
 
-// Every plan that can serve the product on this card.
-std::vector<Plan> candidate_plans(const Product& p, const Card& card);
-
-// Those among which the planner chooses: it leaves out tiles that do not suit the number of tokens.
+// The plans that can serve the product, less those whose tile does not suit the number of tokens.
 std::vector<Plan> shortlisted_plans(const Product& p, const Card& card);
 
 double estimate_us(const Product& p, const Plan& plan, const Card& card, const Costs& costs);
 
-// The forced plan, or else the shortlisted one with the lowest estimate.
+// The plan with the lowest estimate: among all that have the forced words (core/plan_words.h), or
+// in the shortlist if none of those can serve.
 Plan choose_plan(const Product& p, const Card& card);
 
 // plan_text.cpp
@@ -52,12 +49,5 @@ std::string describe(const Plan& plan);
 
 // Each kernel and tile that a card can run, as the first words of a description.
 std::vector<std::string> list_kernels(const Card& card);
-
-// Forces the plans whose description has all these words, in every thread; no words end that.
-// Returns false, and changes nothing, if they are not the words of a description.
-bool force_plan(const std::string& words);
-
-// The best candidate that has the forced words, if there are such words and such a candidate.
-std::optional<Plan> forced_plan(const Product& p, const Card& card);
 
 }  // namespace fp4::cuda
