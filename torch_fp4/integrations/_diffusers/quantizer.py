@@ -15,8 +15,9 @@ from torch_fp4._checkpoints.stored import Stored
 from torch_fp4._models.quantization import leave_float_fast_paths
 from torch_fp4._private_names.diffusers import determine_param_device
 from torch_fp4.integrations._diffusers import plan
-from torch_fp4.integrations._diffusers.config import Fp4Config, recipe_of
+from torch_fp4.integrations._diffusers.config import Fp4Config
 from torch_fp4.integrations._diffusers.single_file import FileRequest
+from torch_fp4.integrations._recipe_config import recipe_of
 
 _logger = logging.getLogger("torch_fp4")
 

@@ -1,7 +1,6 @@
 """What is asked of the quantiser."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,12 +9,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_fp4._checkpoints.checkpoint import Checkpoint
 from torch_fp4._models.quantization import Recipe
-
-METHOD = "torch_fp4"
+from torch_fp4.integrations._recipe_config import METHOD, RecipeConfig, recipe_of
 
 
 @register_quantization_config(METHOD)
-class Fp4Config(QuantizationConfigMixin):
+class Fp4Config(RecipeConfig, QuantizationConfigMixin):
     """As `quantization_config`, quantises a float checkpoint while it loads, a layer at a time.
 
     The options are those of `quantize_model`, and so are the bytes. A checkpoint that is FP4
@@ -23,29 +21,6 @@ class Fp4Config(QuantizationConfigMixin):
     """
 
     quant_method = METHOD  # type: ignore[assignment]
-
-    def __init__(
-        self,
-        format: str = "nvfp4",
-        *,
-        rule: str | None = "search",
-        quantize_x: bool = False,
-        skip: str | Iterable[str] = (),
-        share_global_scales: bool = True,
-    ) -> None:
-        recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
-        vars(self).update(dataclasses.asdict(recipe))
-
-    @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        options = {key: value for key, value in config_dict.items() if key != "quant_method"}
-        return super().from_dict(options, *args, **kwargs)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD, **vars(self)}
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fp4Config) and self.to_dict() == other.to_dict()
 
 
 @dataclasses.dataclass(repr=False)
@@ -64,7 +39,7 @@ class Request(QuantizationConfigMixin):
     def of(cls, config: "Fp4Config | Request") -> "Request":
         if isinstance(config, Request):
             return config
-        recipe = Recipe.of(**vars(config))
+        recipe = recipe_of(config)
         return cls(recipe=recipe, quantize_x=recipe.quantize_x)
 
     def to_dict(self) -> dict[str, Any]:

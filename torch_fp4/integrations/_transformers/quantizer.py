@@ -20,7 +20,8 @@ from torch_fp4._checkpoints.folder import CONFIG, Folder
 from torch_fp4._models.quantization import leave_float_fast_paths
 from torch_fp4._private_names.transformers import get_device
 from torch_fp4.integrations._guards.wrapping import holds_packed
-from torch_fp4.integrations._transformers.config import METHOD, Fp4Config, Request
+from torch_fp4.integrations._recipe_config import METHOD
+from torch_fp4.integrations._transformers.config import Fp4Config, Request
 from torch_fp4.integrations._transformers.export import export
 from torch_fp4.integrations._transformers.fit import module_of
 from torch_fp4.integrations._transformers.plan import plan_loading
