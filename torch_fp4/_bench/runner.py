@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from torch_fp4._bench import competing_plans, experts, humming_rival, timing, trials
+from torch_fp4._bench import competing_plans, experts, rivals, timing, trials
 from torch_fp4._bench.groups import Row
 from torch_fp4._bench.plans import describe_plan
 from torch_fp4._bench.report import BEST_PLAN, OURS, Result
@@ -20,7 +20,7 @@ _DENSE: dict[str, _Prepare] = {
     "float32": partial(trials.dense, torch.float32),
 }
 _RIVALS_BY_JOB: dict[str, dict[str, _Prepare]] = {
-    "product": {"floor": trials.read_floor, **_DENSE, "humming": humming_rival.trials},
+    "product": {"floor": trials.read_floor, **_DENSE},
     "host": _DENSE,
     "quantize": {"copy": trials.copy_floor},
     "dequantize": {"copy": trials.copy_floor},
@@ -40,9 +40,10 @@ def _noting_failure(result: Result, *contenders: str) -> Iterator[None]:
 
 
 class Runner:
-    def __init__(self, device: torch.device, rivals: Sequence[str]) -> None:
+    def __init__(self, device: torch.device, rival_names: Sequence[str]) -> None:
         self._device = device
-        self._rivals = rivals
+        self._rivals = rival_names
+        self._humming = rivals.humming() if "humming" in rival_names else None
         self._rival_times_us: dict[tuple[object, ...], float] = {}
 
     def contenders(self, row: Row) -> list[str]:
@@ -50,6 +51,8 @@ class Runner:
 
     def _trial_makers(self, row: Row) -> dict[str, _Prepare]:
         able = _RIVALS_BY_JOB[row.job]
+        if self._humming and row.job == "product":
+            able = able | {"humming": self._humming.trials}
         if row.layer:
             able = {name: prepare for name, prepare in _RIVALS_OF_LAYERS.items() if name in able}
         ours = experts.ours if row.layer else trials.ours
@@ -57,8 +60,9 @@ class Runner:
 
     def prepare(self, rows: Sequence[Row]) -> None:
         """Does ahead of time the work that is faster in bulk."""
-        against_humming = [row for row in rows if "humming" in self.contenders(row)]
-        humming_rival.compile_kernels(against_humming, self._device)
+        if self._humming:
+            against_humming = [row for row in rows if "humming" in self.contenders(row)]
+            self._humming.compile_kernels(against_humming, self._device)
 
     def measure(self, group: str, row: Row) -> Result:
         result = Result(group, row.variant, row.case.format, row.shape)

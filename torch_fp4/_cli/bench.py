@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from torch_fp4._bench import humming_rival
+from torch_fp4._bench import rivals
 from torch_fp4._bench.groups import DEFAULT_GROUPS, GROUPS, Row
 from torch_fp4._bench.report import OURS, Report, Result
 from torch_fp4._bench.runner import GPU_ONLY_RIVALS, RIVALS, Runner
@@ -134,15 +134,16 @@ def _rivals(requested: list[str] | None, device: torch.device) -> list[str]:
     if requested is None:
         if device.type == "cpu":
             return ["copy", "bf16", "float32"]
-        return ["floor", "copy", "bf16", *(["humming"] if humming_rival.is_installed() else [])]
+        return ["floor", "copy", "bf16", *(["humming"] if rivals.humming() else [])]
     if "none" in requested and set(requested) != {"none"}:
         raise UsageError("--rivals none cannot be combined with a rival")
     for name in requested:
         if name in GPU_ONLY_RIVALS and device.type != "cuda":
             raise UsageError(f"--rivals {name} needs a GPU")
-    if "humming" in requested and not humming_rival.is_installed():
+    if "humming" in requested and not rivals.humming():
         raise UsageError(
-            "--rivals humming needs Humming: pip install humming-kernels==0.1.21.post1"
+            "--rivals humming needs Humming and our adapter for it: in torch_fp4's source tree, "
+            "run pip install ./benchmarks/rivals"
         )
     return [name for name in RIVALS if name in requested]
 

@@ -5,7 +5,6 @@ repacked weight. Written against version 0.1.21.
 """
 
 import contextlib
-import importlib.util
 import json
 import os
 from collections.abc import Iterable
@@ -26,10 +25,6 @@ _WEIGHT_CONFIGS = {
 }
 # Humming adds partial sums in bfloat16. This catches a wrong call, and does not judge accuracy.
 _MAX_RELATIVE_ERROR = 0.02
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("humming") is not None
 
 
 def _weight_only(case: Case) -> Case:
