@@ -172,6 +172,14 @@ def test_plots_of_a_run_and_of_its_json(cli):
     assert Path("again.png").read_bytes() == Path("run.png").read_bytes()
 
 
+def test_a_report_prints_the_tables_of_its_run(cli):
+    _, measured, _ = cli(f"{TINY} --json run.json")
+    status, printed, _ = cli("bench --from-json run.json")
+    assert status == 0
+    assert printed.splitlines()[1:] == measured.splitlines()[1:]
+    assert "geometric mean" in printed
+
+
 def test_plot_of_a_sweep(cli):
     pytest.importorskip("matplotlib")
     times = {"torch_fp4": 12.0, "floor": 11.0, "bf16": 43.0, "humming": 18.0}
@@ -206,7 +214,7 @@ def test_plot_of_a_sweep(cli):
         (f"{TINY} --json missing/run.json", "cannot write missing/run.json"),
         (f"{TINY} --json .", "not a regular file"),
         (f"{TINY} --plot run.txt", "must end in .png"),
-        ("bench --from-json run.json", "--from-json needs --plot"),
+        ("bench --from-json run.json --rivals bf16", "--from-json takes no option but"),
     ],
 )
 def test_bad_arguments_get_one_line_before_any_work(cli, line, message):

@@ -31,6 +31,18 @@ class Result:
         return None
 
 
+def contenders_of(results: Iterable[Result]) -> list[str]:
+    return list(dict.fromkeys(name for each in results for name in (*each.times_us, *each.errors)))
+
+
+def sections(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
+    """The rows that share a table and a mean, by their group and variant."""
+    found: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        found.setdefault((result.group, result.variant), []).append(result)
+    return found
+
+
 def mean_ratio(results: Iterable[Result], numerator: str, denominator: str) -> float | None:
     """The geometric mean; None if a row is missing, as a mean over the rest would mislead."""
     ratios = [result.ratio(numerator, denominator) for result in results]

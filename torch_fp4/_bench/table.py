@@ -34,7 +34,9 @@ class Table:
 
     def row(self, result: Result) -> str:
         def time_text(name: str) -> str:
-            return "FAILED" if name in result.errors else f"{result.times_us[name]:.1f}"
+            if name in result.times_us:
+                return f"{result.times_us[name]:.1f}"
+            return "FAILED" if name in result.errors else "-"
 
         cells = [time_text(OURS)]
         for rival in self._rivals:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from torch_fp4._bench import rivals
 from torch_fp4._bench.groups import DEFAULT_GROUPS, GROUPS, Row
-from torch_fp4._bench.report import OURS, Report, Result
+from torch_fp4._bench.report import OURS, Report, Result, contenders_of, sections
 from torch_fp4._bench.runner import GPU_ONLY_RIVALS, RIVALS, Runner
 from torch_fp4._bench.table import Table
 from torch_fp4._cli import arguments as shared
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them: .png, .svg or .pdf")
     parser.add_argument(
-        "--from-json", type=Path, metavar="FILE", help="plot an earlier run instead of measuring"
+        "--from-json", type=Path, metavar="FILE", help="print or plot an earlier run"
     )
     shared.add_product_arguments(parser)
 
@@ -64,6 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
         from torch_fp4._bench import plot
 
         _write(arguments.plot, plot.render(report, arguments.plot.suffix.removeprefix(".")))
+    elif arguments.from_json:
+        _print_report(report)
     failed = not arguments.from_json and any(OURS in result.errors for result in report.results)
     return 1 if failed else 0
 
@@ -112,6 +114,16 @@ def _print_group(runner: Runner, group: str, rows: list[Row]) -> Iterator[Result
             _print_above_progress(table.means(results))
 
 
+def _print_report(report: Report) -> None:
+    print(f"{report.device}; microseconds per call")
+    for (group, variant), results in sections(report.results).items():
+        contenders = contenders_of(results)
+        table = Table(contenders)
+        print(table.header(f"{group}: {variant}"), *map(table.row, results), sep="\n")
+        if len(results) > 1 and len(contenders) > 1:
+            print(table.means(results))
+
+
 def _print_above_progress(text: str) -> None:
     tqdm.write(text)
     sys.stdout.flush()
@@ -152,8 +164,8 @@ def _read_report(arguments: argparse.Namespace) -> Report:
     """The run in `--from-json`, cut down to any groups that `--group` names."""
     path = arguments.from_json
     measuring = (arguments.rivals, arguments.device, arguments.plan, arguments.json)
-    if not arguments.plot or any(measuring) or shared.requested_products(arguments):
-        raise UsageError("--from-json needs --plot, and takes nothing else but --group")
+    if any(measuring) or shared.requested_products(arguments):
+        raise UsageError("--from-json takes no option but --group and --plot")
     try:
         report = Report.from_json(path.read_text())
     except OSError as error:
@@ -163,7 +175,7 @@ def _read_report(arguments: argparse.Namespace) -> Report:
     if arguments.group and "all" not in arguments.group:
         report.results = [result for result in report.results if result.group in arguments.group]
     if not report.results:
-        raise UsageError(f"{path} has no results to plot")
+        raise UsageError(f"{path} has no results to show")
     return report
 
 
