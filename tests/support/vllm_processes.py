@@ -62,7 +62,8 @@ def _enter(environment):
 
 
 def _call(place, function, arguments, options):
-    import vllm_on_cpu
+    from vllm_on_cpu import decisions, models, parts, rank
 
-    with vllm_on_cpu.as_rank(*place):
-        return getattr(vllm_on_cpu, function)(*arguments, **options)
+    functions = vars(decisions) | vars(models) | vars(parts)
+    with rank.as_rank(*place):
+        return functions[function](*arguments, **options)
