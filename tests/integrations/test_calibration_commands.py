@@ -6,6 +6,7 @@ import json
 import random
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ from tiny_models import (
 from benchmarks import model_quality
 from torch_fp4 import from_pretrained, nn, quantize_model, save_pretrained
 from torch_fp4._models import comparison
-from torch_fp4.integrations._transformers import corpus
+from torch_fp4.integrations._transformers import corpus, saving
 from torch_fp4.integrations._transformers.corpus import Corpus
 
 LINES = [" ".join(random.Random(n).choices(WORDS[3:], k=32)) for n in range(70)]
@@ -84,6 +85,24 @@ def test_an_fp8_source_is_expanded_first(cli):
     assert_same_logits(from_pretrained("out"), quantize_model(twin, "nvfp4", calibration="auto"))
 
 
+@pytest.mark.parametrize("out", ["new", "packed --overwrite"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_nothing_behind(cli, number, out, tmp_path, monkeypatch, request):
+    def write_and_signal(*arguments):
+        write(*arguments)
+        assert callable(signal.getsignal(number)), "the signal would end the tests"
+        signal.raise_signal(number)
+
+    usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    earlier, write = signal.signal(number, usual), saving.write_model
+    request.addfinalizer(lambda: signal.signal(number, earlier))
+    monkeypatch.setattr(saving, "write_model", write_and_signal)
+    paths, files = set(tmp_path.rglob("*")), files_in(tmp_path / "packed")
+    assert cli(f"quantize float {out} --format mxfp4 --device cpu")[0] == 128 + number
+    assert (set(tmp_path.rglob("*")), files_in(tmp_path / "packed")) == (paths, files)
+    assert signal.getsignal(number) == usual
+
+
 def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content)
     settings = {"length": 64, "least": 16, "most": 4096} | options
@@ -109,9 +128,10 @@ def read(tmp_path, name, content, **options):
         ("a.jsonl", "\n".join(json.dumps({"text": each}, indent=2) for each in LINES).encode()),
         ("a.jsonl", b"".join(each.encode("utf-8-sig") for each in RECORDS.splitlines(True))),
         ("a.jsonl", "\n".join(map(json.dumps, LINES)).encode()),
+        ("stdin", "\n".join(map(json.dumps, LINES)).encode()),
         ("a.jsonl", json.dumps({"prompt": TEXT[:101], "completion": TEXT[101:]}).encode()),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
     assert read(tmp_path, name, content) == TEXT.split()
@@ -123,7 +143,9 @@ def test_spaces_that_editors_change_do_not_reach_the_tokenizer(tmp_path):
     assert list(corpus._passages(document)) == [("one two\n  three", True)]
 
 
-@pytest.mark.parametrize("text", ["[1] A footnote", "[1, 2]", '{\n"key": 1\n}\nis a setting'])
+@pytest.mark.parametrize(
+    "text", ["[1] A footnote", "[1, 2]", '{\n"key": 1\n}\nis a setting', '"Hi," she said.']
+)
 def test_text_that_only_begins_like_json_is_plain(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     assert Corpus.read(str(tmp_path / "a.txt")).documents == [text]

@@ -1,11 +1,14 @@
 """Quantise a float or FP8 model, and save it with its tokenizer."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -68,6 +71,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in OUT")
 
 
+@contextlib.contextmanager
+def _unwinding_when_terminated() -> Iterator[None]:
+    """By default these signals end Python at once, which would leave the unfinished folder."""
+    # One that is ignored, as under nohup, stays so.
+    usual = (signal.SIGTERM, signal.SIGHUP)
+    numbers = [each for each in usual if signal.getsignal(each) == signal.SIG_DFL]
+
+    def handle_with(handler: Any) -> None:
+        for each in numbers:
+            signal.signal(each, handler)
+
+    def unwind(number: int, _: object) -> NoReturn:
+        handle_with(signal.SIG_IGN)  # `timeout` signals twice, which would cut the clean-up short
+        sys.exit(128 + number)
+
+    handle_with(unwind)
+    try:
+        yield
+    finally:
+        handle_with(signal.SIG_DFL)
+
+
+@_unwinding_when_terminated()
 @models.refusals_as_usage_errors()
 def run(arguments: argparse.Namespace) -> int:
     format = FORMATS[arguments.format]

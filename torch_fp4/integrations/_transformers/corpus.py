@@ -35,7 +35,7 @@ class Corpus:
         text = _text_of(name)
         first_line = text.lstrip().partition("\n")[0]
         is_json = name.lower().endswith(_JSON_SUFFIXES) or _is_json_object(first_line)
-        if is_json or first_line.startswith(("{", "[")):
+        if is_json or first_line.startswith(("{", "[", '"')):
             try:
                 return cls(name, [_document(*each) for each in _records(text, name)])
             except ValueError:
