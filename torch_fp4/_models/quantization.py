@@ -11,7 +11,13 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FORMATS, NVFP4
-from torch_fp4._models.selection import Selection, holds_float_experts, is_linear, select
+from torch_fp4._models.selection import (
+    Selection,
+    holds_float_experts,
+    is_linear,
+    outside_adapter,
+    select,
+)
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
 from torch_fp4.nn._experts import (
     check_finite_experts,
@@ -86,7 +92,7 @@ def fused_by_engines(in_features: Mapping[str, int]) -> list[list[str]]:
     """Among these layers, the siblings that a serving engine runs as one, with one global scale."""
     groups: dict[tuple[object, ...], list[str]] = {}
     for name, width in in_features.items():
-        parent, _, own_name = name.rpartition(".")
+        parent, _, own_name = outside_adapter(name).rpartition(".")
         for family in _FUSED_BY_ENGINES:
             if own_name in family:
                 groups.setdefault((parent, family, width), []).append(name)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,8 @@ _HEAD_NAMES = {"lm_head", "embed_out", "output_layer", "classifier", "score", "q
 # Deeper in a model these also name the last projection of a block.
 _TOP_LEVEL_HEAD_NAMES = {"head", "output"}
 _ROUTER_NAMES = {"router", "shared_expert_gate"}
+# PEFT's two copies of a module that it trains whole.
+_TRAINED_COPY_NAMES = {"modules_to_save", "original_module"}
 
 
 @dataclass
@@ -36,6 +39,11 @@ class Selection:
 
 def is_linear(module: Module) -> bool:
     return isinstance(module, torch.nn.Linear) or is_conv1d(module)
+
+
+def outside_adapter(name: str) -> str:
+    """The name that a layer had before PEFT wrapped it."""
+    return re.sub(r"(\.base_layer)+$", "", name)
 
 
 def has_own_forward(layer: Module) -> bool:
@@ -124,19 +132,21 @@ class _Reasons:
             yield "the model lists it in _keep_in_fp32_modules"
 
     def _of_linear(self, layer: Module, name: str) -> Iterator[str]:
-        parent_name, _, own_name = name.rpartition(".")
-        parent = self._model.get_submodule(parent_name)
-        if _is_router(parent, layer, name):
+        place = outside_adapter(name)
+        parent_name, _, own_name = place.rpartition(".")
+        parent, outer = map(self._model.get_submodule, (parent_name, place))
+        if _is_router(parent, layer, place):
             yield "a router"
-        if layer in self._heads or own_name in _HEAD_NAMES or name in _TOP_LEVEL_HEAD_NAMES:
+        if outer in self._heads or own_name in _HEAD_NAMES or place in _TOP_LEVEL_HEAD_NAMES:
             yield "the output head"
-        if "lora_" in name:
+        if "lora_" in name or not _TRAINED_COPY_NAMES.isdisjoint(name.split(".")):
             yield "part of an adapter"
         if has_own_forward(layer):
             yield f"{type(layer).__name__} has its own forward"
         yield from self._hooks_and_ties(layer, [layer.weight])
-        if reason := why_weight_is_read(self._model, name):
-            yield reason
+        for each in dict.fromkeys((name, place)):
+            if reason := why_weight_is_read(self._model, each):
+                yield reason
         yield from _weight_reasons(float_weight(layer), self._format)
 
     def _of_experts(self, module: Module) -> Iterator[str]:
@@ -188,5 +198,6 @@ def _is_router(parent: Module, layer: Module, name: str) -> bool:
     if components[-1] != "gate":
         return not _ROUTER_NAMES.isdisjoint(components)
     # The gate of a gated MLP has a twin, the up projection.
-    siblings = (child for child in parent.children() if child is not layer and is_linear(child))
+    children = (getattr(child, "base_layer", child) for child in parent.children())
+    siblings = (child for child in children if child is not layer and is_linear(child))
     return all(sibling.weight.shape != layer.weight.shape for sibling in siblings)
