@@ -148,7 +148,9 @@ def merge_adapter(peft_model: torch.nn.Module) -> Any:
     Each weight is rounded up or down at random, so that the adapter survives on average; the same
     adapter always gives the same bytes. If the merge fails, the packed weights are as they were.
     """
-    if not hasattr(peft_model, "peft_config"):
+    # transformers' `delete_adapter` leaves empty adapter layers, which this removes.
+    was_adapted = "_hf_peft_config_loaded" in getattr(peft_model, "__dict__", ())
+    if not hasattr(peft_model, "peft_config") and not was_adapted:
         raise TypeError(
             f"peft_model must have a PEFT adapter, got a {type(peft_model).__name__} with none"
         )

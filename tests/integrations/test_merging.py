@@ -4,8 +4,20 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny_adapters import EXPERTS, packed_and_twin, peft, share_kept, trained, weights_of
-from tiny_models import TOKENS, gpt_oss, llama, llama4, logits, packed_names, qwen3_moe
+from tiny_models import (
+    TOKENS,
+    gpt_oss,
+    llama,
+    llama4,
+    llava,
+    logits,
+    mixtral,
+    packed_names,
+    qwen3_moe,
+    transformers,
+)
 from vocabulary import assert_equal, each_format
 
 from torch_fp4 import (
@@ -125,6 +137,84 @@ def test_an_adapter_that_transformers_added(tmp_path):
     )
 
 
+@pytest.mark.parametrize("make", [mixtral, llava])
+def test_a_loaded_adapter_leaves_the_checkpoints_names(make, tmp_path):
+    packed = quantize_model(make(), "nvfp4")
+    save_pretrained(packed, tmp_path / "base")
+    trained(packed, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
+    model = from_pretrained(tmp_path / "base")
+    model.load_adapter(str(tmp_path / "lora"))
+    save_pretrained(merge_adapter(model), tmp_path / "merged")
+    base, merged = (load_file(tmp_path / each / "model.safetensors") for each in ("base", "merged"))
+    assert merged.keys() == base.keys()
+
+
+def test_the_layers_of_a_deleted_adapter_are_removed(tmp_path):
+    model = quantize_model(llama(), "nvfp4")
+    expected = logits(model)
+    model.add_adapter(peft.LoraConfig(init_lora_weights=False))
+    model.delete_adapter("default")
+    save_pretrained(merge_adapter(model), tmp_path)
+    torch.testing.assert_close(logits(from_pretrained(tmp_path)), expected)
+
+
+def tied_llama():
+    return llama(tie_word_embeddings=True)
+
+
+def bart():
+    sizes = {"layers": 1, "ffn_dim": 32, "attention_heads": 2}
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
+    config = transformers.BartConfig(d_model=32, vocab_size=80, **sizes)
+    return transformers.BartForConditionalGeneration(config).eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("is_injected", [False, True])
+@pytest.mark.parametrize(
+    ("make", "settings", "stays_tied"),
+    [
+        (tied_llama, {"target_modules": ["lm_head"]}, False),
+        (tied_llama, {"target_modules": ["embed_tokens", "lm_head"]}, False),
+        (tied_llama, {"modules_to_save": ["lm_head"]}, False),
+        (tied_llama, {"trainable_token_indices": [3]}, True),
+        (bart, {"modules_to_save": ["lm_head"]}, False),
+    ],
+)
+def test_a_tied_head(make, settings, stays_tied, is_injected, tmp_path):
+    model = packed = quantize_model(make(), "nvfp4")
+    if is_injected:
+        packed.add_adapter(peft.LoraConfig(**settings))
+    else:
+        model = peft.get_peft_model(packed, peft.LoraConfig(**settings))
+    # The packed layers' adapters stay at zero, so the merge has no rounding.
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and "layers" not in name:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    expected = logits(model.eval())
+    save_pretrained(merge_adapter(model), tmp_path)
+    loaded = from_pretrained(tmp_path)
+    assert loaded.config.tie_word_embeddings == stays_tied
+    for each in (packed, loaded):
+        each.tie_weights()
+        torch.testing.assert_close(logits(each), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_a_tie_outlasts_a_failed_merge_and_an_idle_adapter():
+    packed = quantize_model(tied_llama(), "nvfp4")
+    model = trained(packed, peft.LoraConfig(target_modules=["embed_tokens", "v_proj"]))
+    packed.model.layers[1].self_attn.v_proj.lora_B.default.weight.data.fill_(torch.inf)
+    before = packed.lm_head.weight.clone()
+    with pytest.raises(ValueError, match="NaN"):
+        merge_adapter(model)
+    model.add_adapter("other", peft.LoraConfig(target_modules=["q_proj"]))
+    model.set_adapter("other")
+    assert merge_adapter(model).config.tie_word_embeddings
+    assert packed.lm_head.weight is packed.model.embed_tokens.weight
+    torch.testing.assert_close(packed.lm_head.weight, before)
+
+
 @pytest.mark.parametrize("make", [llama, qwen3_moe])
 def test_a_broken_adapter_changes_nothing(make):
     config = peft.LoraConfig(**EXPERTS) if make is qwen3_moe else peft.LoraConfig()
@@ -146,10 +236,12 @@ def test_refusals():
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(ValueError, match="learns a prompt cannot be merged"):
         merge_adapter(peft.get_peft_model(packed, prompt))
-    replicated = trained(copy.deepcopy(packed), peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]))
-    for merge in (merge_adapter, lambda model: model.merge_and_unload()):
-        with pytest.raises(ValueError, match="the two share one packed weight"):
-            merge(replicated)
+    for layers in (None, [2]):
+        config = peft.LoraConfig(layer_replication=[(0, 2), (1, 2)], layers_to_transform=layers)
+        replicated = trained(copy.deepcopy(packed), config)
+        for merge in (merge_adapter, lambda model: model.merge_and_unload()):
+            with pytest.raises(ValueError, match="the two share one packed weight"):
+                merge(replicated)
     config = peft.LoraConfig(**EXPERTS)
     expected = logits(model := trained(quantize_model(qwen3_moe(), "nvfp4"), config))
     accelerate.cpu_offload(model, "cpu")
@@ -167,3 +259,20 @@ def test_an_adapter_that_came_before_quantising(fresh_python):
         print(torch_fp4.quantize_model(model, "nvfp4").merge_and_unload()[0].format)
     """
     assert fresh_python(program).strip() == "nvfp4"
+
+
+@pytest.mark.parametrize(
+    ("settings", "skip"),
+    [
+        ({"target_modules": ["q_proj", "v_proj", "up_proj", "lm_head"]}, ()),
+        ({"modules_to_save": ["lm_head", "o_proj"]}, "o_proj"),
+    ],
+)
+def test_an_adapter_does_not_change_how_a_model_is_quantised(settings, skip):
+    original = llama()
+    model = peft.get_peft_model(copy.deepcopy(original), peft.LoraConfig(**settings))
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    quantize_model(model, "nvfp4")
+    assert set(trainable) <= set(model.parameters())
+    expected = quantize_model(original, "nvfp4", skip=skip)
+    assert_equal(model.unload().state_dict(), expected.state_dict())

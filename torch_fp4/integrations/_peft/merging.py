@@ -22,6 +22,7 @@ from torch_fp4._models.merging import add_to_expert, add_to_layer
 from torch_fp4._private_names.torch import DisableAutocast
 from torch_fp4.integrations._guards.wrapping import wrap
 from torch_fp4.integrations._peft.experts import is_on_packed_experts, projection_name, updates_of
+from torch_fp4.integrations._peft.ties import record_broken_ties, untied
 from torch_fp4.integrations._peft.variants import float_base
 from torch_fp4.nn._embedding import Embedding
 from torch_fp4.nn._packed import PackedModule
@@ -30,6 +31,8 @@ from torch_fp4.nn._unfused_experts import UnfusedExperts
 _ACTION = "merging an adapter"
 # Rounding cannot be undone by subtracting, so a merged layer keeps its earlier state, on the host.
 _UNMERGED = "_fp4_unmerged_state"
+# `load_adapter` puts the adapter's renamings in place of the model's, which saving would reverse.
+_MARKS_OF_AN_ADAPTER = ("peft_config", "_hf_peft_config_loaded", "_weight_conversions")
 
 
 def install() -> None:
@@ -64,6 +67,11 @@ def _check_allowed(check: Callable[..., None], tuner: Any) -> None:
 
 def _check_bases(model: Module) -> None:
     holders: dict[int, str] = {}
+    # A layer with no adapter of its own, as `layer_replication` may leave, would change too.
+    adapted = {_packed_base(each) for each in model.modules() if isinstance(each, BaseTunerLayer)}
+    for name, module in model.named_modules():
+        if isinstance(module, PackedModule) and module not in adapted:
+            holders[id(module.weight)] = name
     embeddings = {each.weight.data_ptr() for each in model.modules() if isinstance(each, Embedding)}
     for name, layer in model.named_modules():
         if isinstance(layer, BaseTunerLayer) and (base := _packed_base(layer)) is not None:
@@ -75,8 +83,8 @@ def _check_bases(model: Module) -> None:
                 )
             if (other := holders.setdefault(id(base.weight), name)) != name:
                 raise ValueError(
-                    f"the adapters of {other} and {name} cannot be merged, as the two share one "
-                    "packed weight"
+                    f"the adapter of {name} cannot be merged without changing {other}, as the two "
+                    "share one packed weight"
                 )
 
 
@@ -161,21 +169,28 @@ def merge_and_unload(model: Any) -> Any:
             "peft_model has no adapter on its layers; one that learns a prompt cannot be merged"
         )
     _check_bases(model)
-    unmerged = [layer for layer in layers if not layer.merged]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
-        try:
-            for layer in layers:
-                with onload_layer(layer):
-                    layer.merge(safe_merge=True)
-        except BaseException:
-            for layer in (each for each in unmerged if each.merged):
-                with onload_layer(layer):
-                    layer.unmerge()
-            raise
-        if hasattr(model, "merge_and_unload"):
-            return model.merge_and_unload()
-        return _unload_injected(model)
+        warnings.filterwarnings("ignore", "Model with `tie_word_embeddings=True`")
+        with untied(model, layers):
+            _merge_all_or_none(layers)
+        has_own_way = hasattr(model, "merge_and_unload")
+        base = model.merge_and_unload() if has_own_way else _unload_injected(model)
+    record_broken_ties(base)
+    return base
+
+
+def _merge_all_or_none(layers: list[Any]) -> None:
+    unmerged = [layer for layer in layers if not layer.merged]
+    try:
+        for layer in layers:
+            with onload_layer(layer):
+                layer.merge(safe_merge=True)
+    except BaseException:
+        for layer in (each for each in unmerged if each.merged):
+            with onload_layer(layer):
+                layer.unmerge()
+        raise
 
 
 def _unload_injected(model: Any) -> Any:
@@ -191,6 +206,6 @@ def _unload_injected(model: Any) -> Any:
                 unwrap(child)
 
     unwrap(model)
-    del model.peft_config
-    vars(model).pop("_hf_peft_config_loaded", None)
+    for mark in _MARKS_OF_AN_ADAPTER:
+        vars(model).pop(mark, None)
     return model
