@@ -176,6 +176,20 @@ def test_kasa_which_would_rewrite_the_codes():
     assert_refused(quantize_model(llama(), "nvfp4"), config, "KaSA needs the float weight")
 
 
+def test_dora_is_loaded_whole_or_refused(tmp_path):
+    packed = quantize_model(llama(), "nvfp4")
+    model = trained(copy.deepcopy(packed), peft.LoraConfig(use_dora=True))
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(packed), tmp_path)
+    assert_same_logits(loaded, model)
+    try:
+        packed.load_adapter(str(tmp_path))
+    except ValueError as error:  # whether it can depends on transformers' version
+        assert "PeftModel.from_pretrained" in str(error)  # noqa: PT017
+    else:
+        assert_same_logits(packed, model)
+
+
 def test_a_second_adapter_is_checked_too():
     model = trained(quantize_model(llama(), "nvfp4"), peft.LoraConfig())
     expected = logits(model)

@@ -42,4 +42,9 @@ def _load_adapter(load: Callable[..., Any], model: Any, *args: Any, **kwargs: An
     for key in getattr(report, "unexpected_keys", ()):
         if key.startswith(experts):
             raise adapter_on_experts(key)
+        if "lora_magnitude_vector" in key and holds_packed(model):
+            raise ValueError(
+                f"transformers' load_adapter left out DoRA's {key}; load the base model again, "
+                "and the adapter with peft.PeftModel.from_pretrained"
+            )
     return report
