@@ -79,6 +79,26 @@ def test_fusing_compiling_and_generating(make, groups, device, tmp_path, monkeyp
     assert_same_tokens_once_prepared(model, twin, monkeypatch)
 
 
+@pytest.mark.parametrize("groups", ["QuIP", "matrix"])
+def test_neither_autocast_nor_tf32_narrows_a_rotation(groups, device, tmp_path):
+    twin = rotated(biased(), tmp_path, ROTATIONS[groups])
+    model, before = from_pretrained(tmp_path, device=device), torch.get_float32_matmul_precision()
+    rotation = model.model.layers[0].self_attn.q_proj.input_rotation
+    block = rotation.weight.double() / (8 if groups == "QuIP" else 1)
+    whole = torch.block_diag(*[block] * (64 // len(block)))
+    x, grad = torch.randn(40, 64, device=device).requires_grad_(), torch.randn(40, 64).to(device)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device, torch.bfloat16):
+            (y := rotation(x)).backward(grad)
+            dequantize_model(model)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    torch.testing.assert_close(y, (x.double() @ whole).float())
+    torch.testing.assert_close(x.grad, (grad.double() @ whole.T).float())
+    torch.testing.assert_close(model.cpu().state_dict(), twin.state_dict())
+
+
 def test_layers_share_one_float32_matrix(twin, tmp_path, monkeypatch):
     model = from_pretrained(tmp_path)
     for each in (copy.deepcopy(model).bfloat16(), pickle.loads(pickle.dumps(model))):

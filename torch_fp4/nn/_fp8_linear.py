@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter
 from torch_fp4 import _checks
 from torch_fp4._checkpoints import fp8
 from torch_fp4._formats import MXFP4
+from torch_fp4.nn._exact_matmul import exact_dtype
 from torch_fp4.nn._packed import Device, PackedModule, frozen
 
 _SLAB_VALUES = 2**23
@@ -112,9 +113,7 @@ def _product(
 def _product_by_slabs(x: Tensor, weight: fp8.Fp8Weight, transposed: bool) -> Tensor:
     (n, k), block_rows = weight.codes.shape, fp8.BLOCK[0]
     step = max(_SLAB_VALUES // max(k, 1) // block_rows, 1) * block_rows
-    # torch's flags may let a float32 product round its operands, and leave a float64 one alone.
-    backend: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
-    dtype = torch.float32 if backend.matmul.fp32_precision in ("none", "ieee") else torch.float64
+    dtype = exact_dtype(x)
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1]).to(dtype)
     y = rows.new_zeros(len(rows), n if transposed else k)
     for start in range(0, n, step):

@@ -15,6 +15,7 @@ from torch.nn import Parameter
 from torch_fp4._checkpoints import fp8
 from torch_fp4._dispatch.gradients.groups import cut_into_bands
 from torch_fp4._private_names.torch import DisableAutocast
+from torch_fp4.nn._exact_matmul import exact_dtype
 from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._packed import PackedModule, frozen
 
@@ -80,9 +81,7 @@ def _product(
     y = x.new_zeros(len(x) + 1, n if transposed else k)
     if not (len(x) and experts):
         return y[:-1]
-    # torch's flags may let a float32 product round its operands, and leave a float64 one alone.
-    backend: Any = torch.backends.mkldnn if x.is_cpu else torch.backends.cuda
-    dtype = torch.float32 if backend.matmul.fp32_precision in ("none", "ieee") else torch.float64
+    dtype = exact_dtype(x)
     padded, bands = F.pad(x, (0, 0, 0, 1)).to(dtype), cut_into_bands(offsets, len(x))
     step = max(_SLAB_VALUES // max(n * k, 1), 1)
     with DisableAutocast():

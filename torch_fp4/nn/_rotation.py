@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._checkpoints.transforms import SIDES, Transform
+from torch_fp4.nn._exact_matmul import matmul
 from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._linear import Linear
 
@@ -31,9 +32,11 @@ class Rotation(Module):
             raise ValueError(f"input must end in whole blocks of {size}, got {list(x.shape)}")
         blocks: Tensor = x.float().unflatten(-1, (x.shape[-1] // size, size))
         if self.transform.is_hadamard:
-            blocks = blocks @ (matrix.T if self.transform.is_inverse else matrix) * size**-0.5
+            matrix = matrix.T if self.transform.is_inverse else matrix
+            is_narrow = x.dtype == torch.bfloat16 and not self.transform.is_trained
+            blocks = matmul(blocks, matrix, are_bfloat16_values=is_narrow) * size**-0.5
         else:
-            blocks = blocks @ matrix
+            blocks = matmul(blocks, matrix)
         return blocks.flatten(-2).to(x.dtype)
 
     def folded_into(self, weight: Tensor) -> Tensor:
@@ -55,10 +58,9 @@ class Rotation(Module):
 
     def _times(self, weight: Tensor, block: Tensor) -> Tensor:
         if self.transform.side == "output":
-            return torch.matmul(block.T, weight.float().unflatten(0, (-1, len(block)))).flatten(
-                0, 1
-            )
-        return torch.matmul(weight.float().unflatten(1, (-1, len(block))), block.T).flatten(1)
+            columns = weight.T.float().unflatten(1, (-1, len(block)))
+            return matmul(columns, block).flatten(1).T.contiguous()
+        return matmul(weight.float().unflatten(1, (-1, len(block))), block.T).flatten(1)
 
     def extra_repr(self) -> str:
         return f"{self.transform.kind}, size={len(self.weight)}"
