@@ -1,11 +1,14 @@
-"""Mamba-2 mixers, whose `out_proj` stays packed although a kernel for training would read it."""
+"""Mamba mixers, whose code reads the weights of `out_proj` and `dt_proj`."""
 
+import copy
 import sys
 
 import pytest
 import torch
 from exporters import beside_fp8, export, modelopt
-from tiny_models import TOKENS, assert_same_logits, transformers
+from tiny_models import TOKENS, assert_same_logits, logits, packed_names, rounded_copy, transformers
+
+from torch_fp4 import from_pretrained, quantize_model
 
 SIZES = {"hidden_size": 32, "vocab_size": 80, "chunk_size": 8, "initializer_range": 0.2}
 
@@ -57,3 +60,30 @@ def test_out_proj_stays_packed(make, exporter, format, integration, device, tmp_
     model.load_state_dict(weights, strict=False)  # as a model with the layer expanded saved it
     assert type(mixer.out_proj) is torch.nn.Linear
     assert_same_logits(model.eval(), twin.eval())
+
+
+def jamba():
+    attention = {"num_attention_heads": 2, "num_key_value_heads": 2, "attn_layer_offset": 1}
+    config = transformers.JambaConfig(
+        **SIZES | attention, num_hidden_layers=2, intermediate_size=32, num_experts=2
+    )
+    return transformers.JambaForCausalLM(config).eval()
+
+
+def falcon_mamba():
+    config = transformers.FalconMambaConfig(**SIZES, num_hidden_layers=1)
+    return transformers.FalconMambaForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("make", [jamba, falcon_mamba])
+def test_a_mixer_whose_dt_proj_is_offloaded(make, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    twin = export(make(), tmp_path, modelopt, "nvfp4", only="in_proj")
+    places = {name: "disk" for name, _ in twin.named_children()}
+    loaded = from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    torch.testing.assert_close(loaded(TOKENS).logits, logits(twin), rtol=1e-3, atol=1e-3)
+
+    model = quantize_model(copy.deepcopy(twin), "nvfp4")
+    twin = rounded_copy(twin, packed_names(model), "nvfp4")
+    accelerate.cpu_offload(model, "cpu")
+    torch.testing.assert_close(model(TOKENS).logits, logits(twin), rtol=1e-3, atol=1e-3)

@@ -24,6 +24,7 @@ from torch_fp4.integrations._recipe_config import METHOD
 from torch_fp4.integrations._transformers.config import Fp4Config, Request
 from torch_fp4.integrations._transformers.export import export
 from torch_fp4.integrations._transformers.fit import module_of
+from torch_fp4.integrations._transformers.mamba import keep_float_path_of_dt_proj
 from torch_fp4.integrations._transformers.plan import plan_loading
 from torch_fp4.integrations._transformers.rotations import Rotations
 from torch_fp4.integrations._transformers.savable import (
@@ -163,6 +164,7 @@ def attach_quantizer(model: PreTrainedModel) -> None:
         if isinstance(part, PreTrainedModel):
             # This tells attention code not to take a weight's dtype for that of the activations.
             part.config._is_quantized = True
+    keep_float_path_of_dt_proj(model)
     # Of the flags by which PEFT knows a quantised model, this one has no other effect.
     model.hqq_quantized = True  # type: ignore[assignment]
 
