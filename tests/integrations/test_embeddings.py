@@ -143,6 +143,13 @@ def test_one_that_is_tied_to_a_stored_head_is_expanded(load, tmp_path, caplog):
     assert "tied to lm_head, which is stored in float): model.embed_tokens" in caplog.text
 
 
+def test_one_that_would_leave_no_float_weight_is_expanded(tmp_path, caplog):
+    twin = exported(tmp_path / "first", True, "olmo")
+    save_pretrained(from_pretrained(tmp_path / "first"), tmp_path / "again")
+    assert "it has no other): model.embed_tokens" in caplog.text
+    assert_same_logits(from_pretrained(tmp_path / "again"), twin)
+
+
 def test_lora_on_it(tmp_path):
     peft = pytest.importorskip("peft")
 

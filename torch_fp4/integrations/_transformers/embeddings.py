@@ -22,6 +22,8 @@ def tied_to(model: PreTrainedModel, name: str) -> list[str]:
 
 def why_embedding_is_expanded(model: PreTrainedModel, name: str, stored: set[str]) -> str | None:
     """`stored` has the model's names for the checkpoint's float tensors."""
+    if not stored:  # OLMo's norms have no weights
+        return "transformers takes a model's dtype from a float weight, and it has no other"
     for each in (name, *tied_to(model, name)):
         module = model.get_submodule(each)
         if f"{each}.weight" in stored:
