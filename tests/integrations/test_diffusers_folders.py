@@ -99,6 +99,26 @@ def test_a_folder_of_modelopt_with_an_fp8_layer(tmp_path):
     assert_same_sample(offloaded, twin, inputs)
 
 
+def test_saving_with_a_compiled_block_and_layer(tmp_path):
+    original, inputs = flux()
+    packed = quantize_model(copy.deepcopy(original), "nvfp4")
+    twin = rounded_copy(original, packed_names(packed), "nvfp4")
+    for name in ("transformer_blocks.0", "x_embedder"):
+        packed.set_submodule(name, torch.compile(packed.get_submodule(name), backend="eager"))
+    packed.save_pretrained(tmp_path)
+    assert_same_sample(type(twin).from_pretrained(tmp_path), twin, inputs)
+
+
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+def test_groups_on_disk_are_not_saved(level, tmp_path):
+    packed = quantize_model(flux()[0], "mxfp4")
+    options = {"num_blocks_per_group": 1, "offload_to_disk_path": str(tmp_path / "groups")}
+    packed.enable_group_offload(torch.device("cpu"), offload_type=level, **options)
+    with pytest.raises(ValueError, match="group offloading has moved to disk"):
+        packed.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
 def test_offloading_to_disk(tmp_path):
     original, inputs = flux()
     packed = quantize_model(original, "nvfp4")

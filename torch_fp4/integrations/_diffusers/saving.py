@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusers.configuration_utils import FrozenDict
+from diffusers.hooks import HookRegistry
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -62,8 +63,9 @@ def export(model: Any, folder: Path, options: dict[str, Any]) -> Export:
     _check_options(folder, options)
     _check_whole(model)
     kinds = Linear | Fp8Linear
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
-    state = model.state_dict()
+    modules = {_uncompiled(name): each for name, each in model.named_modules()}
+    layers = {name: each for name, each in modules.items() if isinstance(each, kinds)}
+    state = {_uncompiled(name): each for name, each in model.state_dict().items()}
     tensors = {name: state[name] for name in state if name.rpartition(".")[0] not in layers}
     targets: dict[Group, list[str]] = {}
     for name, layer in layers.items():
@@ -75,15 +77,18 @@ def export(model: Any, folder: Path, options: dict[str, Any]) -> Export:
         if layer.bias is not None:
             tensors[f"{name}.bias"] = layer.bias.detach()
         targets.setdefault(Group(layer.format, quantize_x=False), []).append(name)
-    floats = [
-        name for name, each in model.named_modules() if is_linear(each) and name not in layers
-    ]
+    floats = [name for name, each in modules.items() if is_linear(each) and name not in layers]
     exported = Export(tensors, compressed_tensors.settings_of(targets, ignore=floats))
     try:
         _check_loads(model, exported)
     except ValueError as error:
         raise ValueError(f"model was not saved, as it would not load again: {error}") from None
     return exported
+
+
+def _uncompiled(name: str) -> str:
+    """A name without the wrappers that torch.compile puts around a block or a layer."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def _check_options(folder: Path, options: dict[str, Any]) -> None:
@@ -111,6 +116,18 @@ def _check_whole(model: Any) -> None:
             "model must have its weights, got some offloaded or on the meta device; "
             "save it before offloading"
         )
+    if any(map(_is_group_on_disk, model.modules())):
+        raise ValueError(
+            "model must have its weights, got some that group offloading has moved to disk; "
+            "save it before offloading"
+        )
+
+
+def _is_group_on_disk(module: Any) -> bool:
+    """diffusers leaves uninitialised memory in the place of such a group's tensors."""
+    registries = (each for each in vars(module).values() if isinstance(each, HookRegistry))
+    groups = (getattr(hook, "group", None) for each in registries for hook in each.hooks.values())
+    return any(getattr(each, "offload_to_disk_path", None) for each in groups)
 
 
 def _check_loads(model: Any, exported: Export) -> None:
