@@ -155,6 +155,16 @@ def test_fp8_layers_stay_fp8(scaling, width, format, device, tmp_path, caplog):
     assert_same_sample(again, twin, inputs)
 
 
+@pytest.mark.parametrize("name", ["input_quantizer._pre_quant_scale", "lora_down.weight"])
+def test_a_tensor_that_the_converter_would_drop_is_refused(name, tmp_path):
+    def edit(tensors, _):
+        tensors[f"double_blocks.0.img_attn.qkv.{name}"] = torch.full((32,), 2.0)
+
+    twin, _ = flux()
+    with pytest.raises(ValueError, match=rf"img_attn\.qkv\.{name} in "):
+        load(twin, write_single_file(twin, tmp_path, "modelopt", edit=edit))
+
+
 def test_a_state_dict_among_a_pipelines_other_parts(tmp_path):
     twin, inputs = qwen_image()
     path = write_single_file(

@@ -108,6 +108,26 @@ def test_a_stack_with_a_scale_for_x_in_fp8(load, tmp_path):
     assert_same_logits(load(tmp_path), twin)
 
 
+@pytest.mark.parametrize(
+    ("make", "name", "words"),
+    [
+        (gpt_oss, "model.layers.0.mlp.experts.gate_up_proj_pre_quant_scale", "AWQ's scale"),
+        (gpt_oss, "model.layers.0.mlp.experts.down_proj_weight_zero_point", "no part of"),
+        (llama, f"{K_PROJ}.input_quantizer._pre_quant_scale", "AWQ's scale"),
+        (llama, "lm_head.input_quantizer._pre_quant_scale", "AWQ's scale"),
+        (llama, f"{K_PROJ}.weight_quantizer._svdquant_lora_a", "no part of"),
+        (qwen3_moe, "model.layers.0.mlp.experts.1.up_proj.lora_A.weight", "no part of"),
+    ],
+)
+def test_a_tensor_deep_in_a_layer_is_not_ignored(make, name, words, load, tmp_path):
+    twin = export(make(), tmp_path, modelopt, "nvfp4")
+    add(tmp_path, {f"{K_PROJ}.weight_quantizer._amax": torch.tensor(3.0)})  # this one is harmless
+    assert_same_logits(load(tmp_path), twin)
+    add(tmp_path, {name: torch.full((64,), 2.0)})
+    with pytest.raises(ValueError, match=f"{name} in .* is {words}"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("block", ["mtp.layers.0", "model.mtp.0", "model.layers.2"])
 def test_a_draft_layer(block, load, tmp_path):
     twin = export(qwen3_moe(num_nextn_predict_layers=1), tmp_path, modelopt, "nvfp4")

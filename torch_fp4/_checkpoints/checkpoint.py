@@ -1,12 +1,14 @@
 """`Checkpoint`: a model's tensors, sorted into layers by how they are stored."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch_fp4._checkpoints.convention import Convention
+from torch_fp4._checkpoints.experts import STACKS
 from torch_fp4._checkpoints.exporters import convention_of, settings_in
 from torch_fp4._checkpoints.exporters.modelopt import ModelOpt
 from torch_fp4._checkpoints.folder import CONFIG, MODELOPT_CONFIG, Folder
@@ -21,10 +23,12 @@ _logger = logging.getLogger("torch_fp4")
 _CACHE_SCALES = {"k_scale", "v_scale", "q_scale", "prob_scale", "k_zero_point", "v_zero_point"}
 # Some models have parameters of these names, so they are a quantiser's only in a linear layer.
 _CACHE_TENSORS_OF_A_LAYER = {"k_bias", "v_bias", "output_scale"}
+# What calibration leaves in a layer's quantiser modules. The stored scales already include it.
+_CALIBRATION_TENSOR = re.compile(r"_quantizer\.(\d+\.)?_?(\w*amax|scale|bias_value)$")
+_AWQ_SCALE = "pre_quant_scale"
 _QUANTISATION_TENSORS = {
     "input_global_scale",
     "input_scale",
-    "pre_quant_scale",
     "qweight",
     "weight_global_scale",
     "weight_packed",
@@ -119,14 +123,18 @@ class Checkpoint:
         """Refuses all that our layers could not run as the exporter meant."""
         for layer in self.layers.values():
             if isinstance(layer, OtherLayer):
+                _refuse_awq_scale(first := layer.tensors[0])
                 cause = (
                     "a layer that is neither float nor packed NVFP4 or MXFP4, "
                     "nor E4M3 with a scale, which is not supported"
                     if self.convention
                     else "a quantised layer, but the config has no quantization_config"
                 )
-                first = layer.tensors[0]
                 raise ValueError(f"{first} ({first.header}) belongs to {cause}")
+        for stored in self.plain.values():
+            for name in _layers_around(stored):
+                if name in self.layers and not _CALIBRATION_TENSOR.search(stored.name):
+                    _refuse_in_packed_layer(stored, self.layers[name])
         if self.convention:
             self.convention.check_supported()
             if self.is_fp8:
@@ -187,12 +195,28 @@ def _is_quantised(stored: Stored) -> bool:
     is_stack = stored.owner.endswith(".experts") and stored.dtype in CODE_DTYPES
     is_weight = stored.dtype.startswith("F") or stored.own_name == "weight" or is_stack
     is_narrow = is_weight and stored.dtype not in FLOAT_DTYPES
-    return is_narrow or stored.own_name in _QUANTISATION_TENSORS
+    return is_narrow or stored.own_name in _QUANTISATION_TENSORS or stored.name.endswith(_AWQ_SCALE)
+
+
+def _layers_around(stored: Stored) -> Iterator[str]:
+    """Layers that it would be in, at any depth. A stack's tensors begin with the stack's name."""
+    parts = stored.name.split(".")
+    for depth, part in enumerate(parts):
+        if part != "bias":
+            yield ".".join(parts[:depth])
+        for stack in STACKS.values():
+            if part.startswith(f"{stack}_") and part != f"{stack}_bias":
+                yield ".".join([*parts[:depth], stack])
+
+
+def _refuse_awq_scale(stored: Stored) -> None:
+    if stored.name.endswith(_AWQ_SCALE):
+        raise ValueError(
+            f"{stored} is AWQ's scale for x, which only ModelOpt's FP4 layers may have, "
+            f"as LAYER.{_AWQ_SCALE}"
+        )
 
 
 def _refuse_in_packed_layer(stored: Stored, layer: Layer) -> None:
-    if stored.own_name == "pre_quant_scale":
-        raise ValueError(
-            f"{stored} is AWQ's scale for x, which only ModelOpt's FP4 layers may have"
-        )
+    _refuse_awq_scale(stored)
     raise ValueError(f"{stored} is no part of a plain {layer.scheme} layer")
