@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_fp4._private_names.torch import DisableAutocast
+from torch_fp4.nn._call import may_differentiate
 
 
 def exact_dtype(x: Tensor) -> torch.dtype:
@@ -19,15 +20,19 @@ def matmul(x: Tensor, matrix: Tensor, are_bfloat16_values: bool = False) -> Tens
 
     No flag rounds values that bfloat16 holds, so those never need the slower float64.
     """
-    return cast(Tensor, _Product.apply(x, matrix, are_bfloat16_values))
+    if torch.compiler.is_compiling() or may_differentiate():
+        return cast(Tensor, _Product.apply(x, matrix, are_bfloat16_values))
+    return _multiply(x, matrix, are_bfloat16_values)  # eager decoding would wait for the op
 
 
-# An op, as a compiler cannot read the flags.
-@torch.library.custom_op("_exact::matmul", mutates_args=())
-def _product(x: Tensor, matrix: Tensor, are_bfloat16_values: bool) -> Tensor:
+def _multiply(x: Tensor, matrix: Tensor, are_bfloat16_values: bool) -> Tensor:
     dtype = torch.float32 if are_bfloat16_values else exact_dtype(x)
     with DisableAutocast():
         return (x.to(dtype) @ matrix.to(dtype)).float().contiguous()
+
+
+# An op, as a compiler cannot read the flags.
+_product = torch.library.custom_op("_exact::matmul", _multiply, mutates_args=())
 
 
 @_product.register_fake

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusers.configuration_utils import FrozenDict
-from diffusers.hooks import HookRegistry
+from diffusers.hooks.hooks import HookRegistry
 from safetensors import SafetensorError
 from torch import Tensor
 
