@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from tiny_adapters import EXPERTS, packed_and_twin, peft, share_kept, trained, weights_of
 from tiny_models import (
     TOKENS,
+    assert_same_logits,
     gpt_oss,
     llama,
     llama4,
@@ -276,3 +277,13 @@ def test_an_adapter_does_not_change_how_a_model_is_quantised(settings, skip):
     assert set(trainable) <= set(model.parameters())
     expected = quantize_model(original, "nvfp4", skip=skip)
     assert_equal(model.unload().state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("is_tied_by_hand", [False, True])
+def test_a_tie_that_the_config_does_not_declare_is_saved_whole(is_tied_by_hand, tmp_path):
+    """PEFT's own merge ends the config's ties for a trained head, and BART has two others."""
+    model = quantize_model(llama(tie_word_embeddings=not is_tied_by_hand), "nvfp4")
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = model.model.embed_tokens.weight
+    save_pretrained(model, tmp_path)
+    assert_same_logits(from_pretrained(tmp_path), model)

@@ -49,6 +49,7 @@ def export(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, Any]]:
         if not isinstance(modules.get(name.rpartition(".")[0]), PackedModule | Rotation)
         or name.removesuffix(".bias") in tied
     }
+    _separate_undeclared_ties(model, tensors)
     float_experts = [name for name, module in modules.items() if holds_float_experts(name, module)]
     unstored = [name for name, each in modules.items() if _is_float_layer(each) or name in tied]
     if _fits_gpt_oss_format(model):
@@ -73,6 +74,17 @@ def export(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if rotated := _rotated(matrices):
         settings["transform_config"] = transforms.settings_of(rotated)
     return tensors | _matrices_of_rotations(matrices), settings
+
+
+def _separate_undeclared_ties(model: PreTrainedModel, tensors: dict[str, Tensor]) -> None:
+    """transformers writes a shared tensor once, and loading repeats it only as the config says."""
+    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
+    places = set()
+    for name, tensor in tensors.items():
+        if name not in declared:
+            if (place := (tensor.device, tensor.data_ptr())) in places:
+                tensors[name] = tensor.clone()
+            places.add(place)
 
 
 def has_awq_scales(model: Module) -> bool:
