@@ -202,6 +202,20 @@ def test_a_wrong_group(words, twin, tmp_path, monkeypatch):
         from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_float_layer_refuses_its_unrotated_weight(dtype, tmp_path):
+    rotated(llama(), tmp_path, ROTATIONS["R4"], only="self_attn")
+    model = from_pretrained(tmp_path, dtype=dtype)
+    before = logits(model)
+    with pytest.raises(ValueError, match=f"{DOWN}.weight lacks its rotation"):
+        model.load_state_dict(
+            {f"{DOWN}.weight": load_file(tmp_path / "model.safetensors")[f"{DOWN}.weight"]},
+            strict=False,
+        )
+    model.load_state_dict(model.state_dict())
+    assert torch.equal(logits(model), before)
+
+
 def test_what_would_lose_a_rotation_is_refused(twin, integration, tmp_path):
     state = load_file(tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=f"{MATRIX} is not the model's own"):

@@ -21,6 +21,7 @@ from torch_fp4.integrations._transformers.export import has_awq_scales
 from torch_fp4.integrations._transformers.mamba import mixer_above
 from torch_fp4.integrations._transformers.matrices import ties_to_embeddings, unwrapped
 from torch_fp4.integrations._transformers.renaming import Renaming
+from torch_fp4.integrations._transformers.rotations import lacks_folded_rotation
 from torch_fp4.nn import Experts, Linear
 from torch_fp4.nn._embedding import Embedding, float_matrix
 from torch_fp4.nn._fp8_linear import Fp8Linear
@@ -35,6 +36,9 @@ def rename_saved_tensors(model: PreTrainedModel, state: dict[str, Any], prefix: 
     _take_rotations(modules, state, prefix)
     _expand_where_float(modules, state, prefix)
     _rename(model, modules, state, prefix)
+    for name, module in modules.items():
+        if lacks_folded_rotation(module, state.get(key := f"{prefix}{name}.weight")):
+            raise ValueError(f"{key} lacks its rotation; load the folder with from_pretrained")
     if has_awq_scales(model):
         _respell_modelopt(modules, state, prefix)
     if any(isinstance(each, Embedding) for each in modules.values()):

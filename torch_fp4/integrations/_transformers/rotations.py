@@ -27,6 +27,7 @@ from torch_fp4.nn._rotation import Rotation
 # A regular expression can take for ever, and counted repeats are unrolled as it is compiled.
 _MAX_MATCHING_SECONDS = 5
 _MAX_PATTERN_LENGTH = 1000
+_BEFORE_FOLDING = "_fp4_row_before_folding"
 _UNNUMBERED = {NUMBERED_PARTS[part]: name for part, name in PARTS.items()}
 
 
@@ -99,12 +100,12 @@ class Rotations:
                 is_float = weight in self._checkpoint.plain and weight not in claimed
                 if is_float and renaming.destination(weight).names[0] in state:
                     raise self._unsupported(layer, "a float weight that transformers rearranges")
-            elif not isinstance(model.get_submodule(layer.name), PackedModule):
+            elif not isinstance(holder := model.get_submodule(layer.name), PackedModule):
                 for key in ("weight", "bias") if "output" in rotations else ("weight",):
                     target = f"{layer.name}.{key}"
                     if target in state and target in filled:
                         source = by_target.get(target) or self._plain(layer, key, state[target])
-                        by_target[target] = _folding(source, rotations, state[target].dtype)
+                        by_target[target] = _folding(source, rotations, state[target].dtype, holder)
         return list(by_target.values())
 
     def _plain(self, layer: _Layer, key: str, like: Tensor) -> Source:
@@ -228,13 +229,37 @@ class _Matcher:
             raise ValueError(f"{refusal} is no regular expression: {error}") from None
 
 
-def _folding(source: Source, rotations: dict[str, Rotation], dtype: torch.dtype) -> Source:
+def _folding(
+    source: Source, rotations: dict[str, Rotation], dtype: torch.dtype, layer: Module
+) -> Source:
     def read(device: Device) -> dict[str, Tensor]:
         ((name, values),) = source.read(device).items()
         if values.dim() == 1:  # a bias
             return {name: rotations["output"](values.float()).to(dtype)}
+        folded = values
         for rotation in rotations.values():
-            values = rotation.folded_into(values)
-        return {name: values.to(dtype)}
+            folded = rotation.folded_into(folded)
+        if not values.is_meta and not _is_alike(row := _first_row(values), _first_row(folded)):
+            vars(layer)[_BEFORE_FOLDING] = row
+        return {name: folded.to(dtype)}
 
     return replace(source, read=read)
+
+
+def lacks_folded_rotation(layer: Module, weight: Any) -> bool:
+    """Whether this is the layer's weight as its checkpoint stores it, before it was rotated.
+
+    No name tells that from the rotated weight, which is what a saved model has.
+    """
+    row = vars(layer).get(_BEFORE_FOLDING)
+    has_values = isinstance(weight, Tensor) and not weight.is_meta
+    return row is not None and has_values and _is_alike(row, _first_row(weight))
+
+
+def _first_row(weight: Tensor) -> Tensor:
+    return weight[0].detach().to("cpu", torch.float32, copy=True)
+
+
+def _is_alike(first: Tensor, second: Tensor) -> bool:
+    """As far as bfloat16 tells."""
+    return first.shape == second.shape and torch.allclose(first, second, rtol=2**-7, atol=0)
