@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 
 from torch_fp4._models.quantization import Placement, Recipe, quantize_in_place
+from torch_fp4.integrations._group_offloading import check_no_group_on_disk
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -44,6 +45,7 @@ def quantize_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
+    check_no_group_on_disk(model, "quantising")
     placement = Placement()
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         from torch_fp4.integrations._accelerate import Dispatched

@@ -110,12 +110,19 @@ def test_saving_with_a_compiled_block_and_layer(tmp_path):
 
 
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])
-def test_groups_on_disk_are_not_saved(level, tmp_path):
+def test_groups_on_disk_are_not_read(level, tmp_path):
     packed = quantize_model(flux()[0], "mxfp4")
     options = {"num_blocks_per_group": 1, "offload_to_disk_path": str(tmp_path / "groups")}
     packed.enable_group_offload(torch.device("cpu"), offload_type=level, **options)
-    with pytest.raises(ValueError, match="group offloading has moved to disk"):
-        packed.save_pretrained(tmp_path / "saved")
+    for reading in (
+        lambda: packed.save_pretrained(tmp_path / "saved"),
+        lambda: quantize_model(packed, "mxfp4"),
+        packed.dequantize,
+        packed.fuse_lora,
+        packed.unfuse_lora,
+    ):
+        with pytest.raises(ValueError, match="group offloading has moved to disk"):
+            reading()
     assert not (tmp_path / "saved").exists()
 
 

@@ -13,10 +13,13 @@ IN_PLACE = {
     "diffusers:ConfigMixin": ["_dict_from_json_file", "_internal_dict"],
     "diffusers:DiffusionPipeline": ["save_pretrained"],
     "diffusers:ModelMixin": ["_keep_in_fp32_modules", "dequantize", "save_pretrained"],
+    "diffusers.hooks.group_offloading:ModuleGroup": ["offload_to_disk_path"],
+    "diffusers.hooks.hooks:HookRegistry": ["_diffusers_hook"],
     "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin": [
         "_calculate_module_shape",
         "_maybe_expand_transformer_param_shape_or_error_",
     ],
+    "diffusers.loaders.peft:PeftAdapterMixin": ["fuse_lora", "unfuse_lora"],
     "diffusers.loaders.single_file_model:FromOriginalModelMixin": ["from_single_file"],
     "diffusers.models.attention:AttentionModuleMixin": ["fuse_projections"],
     "diffusers.models.attention_processor:Attention": ["fuse_projections"],

@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from torch_fp4._models.dequantization import dequantize_in_place, packed_modules
 from torch_fp4._models.quantization import Placement, report_expanded
+from torch_fp4.integrations._group_offloading import check_no_group_on_disk
 from torch_fp4.nn._linear import is_conv1d
 
 # What torch.compile, activation checkpointing and PEFT put into a module's name.
@@ -37,6 +38,7 @@ def expand_to_train(model: Module, names: Collection[str], reason: str) -> None:
 
 
 def _expand(model: Module, names: Collection[str], dtype: torch.dtype | None) -> None:
+    check_no_group_on_disk(model, "dequantising")
     placement = Placement()
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         from torch_fp4.integrations._accelerate import Dispatched

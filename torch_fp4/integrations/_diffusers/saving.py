@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from diffusers.configuration_utils import FrozenDict
-from diffusers.hooks.hooks import HookRegistry
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -23,6 +22,7 @@ from torch_fp4._models.selection import is_linear
 from torch_fp4.integrations._diffusers import plan
 from torch_fp4.integrations._diffusers.architecture import blank_model
 from torch_fp4.integrations._diffusers.quantizer import Quantizer
+from torch_fp4.integrations._group_offloading import check_no_group_on_disk
 from torch_fp4.nn import Linear
 from torch_fp4.nn._fp8_linear import Fp8Linear
 
@@ -116,18 +116,7 @@ def _check_whole(model: Any) -> None:
             "model must have its weights, got some offloaded or on the meta device; "
             "save it before offloading"
         )
-    if any(map(_is_group_on_disk, model.modules())):
-        raise ValueError(
-            "model must have its weights, got some that group offloading has moved to disk; "
-            "save it before offloading"
-        )
-
-
-def _is_group_on_disk(module: Any) -> bool:
-    """diffusers leaves uninitialised memory in the place of such a group's tensors."""
-    registries = (each for each in vars(module).values() if isinstance(each, HookRegistry))
-    groups = (getattr(hook, "group", None) for each in registries for hook in each.hooks.values())
-    return any(getattr(each, "offload_to_disk_path", None) for each in groups)
+    check_no_group_on_disk(model, "saving")
 
 
 def _check_loads(model: Any, exported: Export) -> None:

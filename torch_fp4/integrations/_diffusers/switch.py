@@ -25,7 +25,7 @@ from torch_fp4.integrations._diffusers import single_file
 from torch_fp4.integrations._diffusers.architecture import blank_model
 from torch_fp4.integrations._diffusers.config import Fp4Config, Method
 from torch_fp4.integrations._diffusers.quantizer import Quantizer
-from torch_fp4.integrations._guards.diffusion import guard_saving
+from torch_fp4.integrations._guards.diffusion import guard_base_classes
 from torch_fp4.integrations._guards.wrapping import wrap
 
 _get_shard_files = modeling_utils._get_checkpoint_shard_files  # type: ignore[attr-defined]
@@ -38,7 +38,7 @@ def turn_on() -> None:
     wrap(auto.DiffusersAutoQuantizer, "merge_quantization_configs", _choose_config)
     wrap(FromOriginalModelMixin, "from_single_file", single_file.load)
     modeling_utils._get_checkpoint_shard_files = _find_shards  # type: ignore[attr-defined, assignment]
-    guard_saving()  # an unpickled model has passed no other guard
+    guard_base_classes()  # an unpickled model has passed no other guard
 
 
 def _is_fp4(folder: Folder) -> bool:

@@ -19,7 +19,7 @@ from torch_fp4.nn._packed import PackedModule, on_unpickling
 def _guard_base_classes() -> None:
     checkpoints.guard_checkpoints()
     vocabulary.guard_resizing()
-    diffusion.guard_saving()
+    diffusion.guard_base_classes()
     float_models.guard_models()
 
 

@@ -1,4 +1,4 @@
-"""diffusers' saving, loading and `fuse_qkv_projections`, and FLUX.1's `load_lora_weights`."""
+"""diffusers' saving, loading and fusing, and FLUX.1's `load_lora_weights`."""
 
 import importlib
 import sys
@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from torch_fp4._formats import FLOAT_DTYPES
 from torch_fp4.integrations._dequantizing import expand_to_train
+from torch_fp4.integrations._group_offloading import check_no_group_on_disk
 from torch_fp4.integrations._guards.wrapping import by_name, holds_packed, wrap
 from torch_fp4.nn import Linear
 from torch_fp4.nn._fp8_linear import Fp8Linear
@@ -29,12 +30,21 @@ def guard_owner(owner: Module) -> None:
         wrap(loader, "_maybe_expand_transformer_param_shape_or_error_", _widen)
 
 
-def guard_saving() -> None:
+def guard_base_classes() -> None:
     if models := sys.modules.get("diffusers.models.modeling_utils"):
         wrap(models.ModelMixin, "save_pretrained", _save_model)
         wrap(models.ModelMixin, "_load_from_state_dict", _load)
         pipelines = importlib.import_module("diffusers.pipelines.pipeline_utils")
         wrap(pipelines.DiffusionPipeline, "save_pretrained", _save_pipeline)
+    if adapters := sys.modules.get("diffusers.loaders.peft"):
+        wrap(adapters.PeftAdapterMixin, "fuse_lora", _change_weights)
+        wrap(adapters.PeftAdapterMixin, "unfuse_lora", _change_weights)
+
+
+def _change_weights(change: Callable[..., Any], model: Module, *args: Any, **kwargs: Any) -> Any:
+    if holds_packed(model):
+        check_no_group_on_disk(model, "fusing or unfusing a LoRA")
+    return change(model, *args, **kwargs)
 
 
 def _load(

@@ -20,7 +20,8 @@ from torch.nn import Module
 from torch_fp4._models.expansion import check_at_hand, check_known, matrix_of
 from torch_fp4._models.merging import add_to_expert, add_to_layer
 from torch_fp4._private_names.torch import DisableAutocast
-from torch_fp4.integrations._guards.wrapping import wrap
+from torch_fp4.integrations._group_offloading import check_no_group_on_disk
+from torch_fp4.integrations._guards.wrapping import holds_packed, wrap
 from torch_fp4.integrations._peft.experts import is_on_packed_experts, projection_name, updates_of
 from torch_fp4.integrations._peft.ties import record_broken_ties, untied
 from torch_fp4.integrations._peft.variants import float_base
@@ -66,6 +67,8 @@ def _check_allowed(check: Callable[..., None], tuner: Any) -> None:
 
 
 def _check_bases(model: Module) -> None:
+    if holds_packed(model):
+        check_no_group_on_disk(model, _ACTION)
     holders: dict[int, str] = {}
     # A layer with no adapter of its own, as `layer_replication` may leave, would change too.
     adapted = {_packed_base(each) for each in model.modules() if isinstance(each, BaseTunerLayer)}
