@@ -59,10 +59,10 @@ def test_forcing_an_isa():
     assert cpu.isa() == cpu.isas()[-1]
 
 
-def test_avx2_is_found_where_torch_finds_it():
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+def test_the_instruction_set_is_the_one_that_torch_finds():
+    if (capability := torch.backends.cpu.get_cpu_capability()) not in ("AVX2", "AVX512"):
         pytest.skip("this CPU has no AVX2")
-    assert cpu.isa() == "avx2"
+    assert cpu.isa() == capability.lower()
 
 
 @on_each_isa
@@ -76,7 +76,7 @@ def test_every_count_of_rows_in_registers_and_bands(format):
 @each_format
 @each_method
 def test_columns_around_panels_and_tiles(format, m):
-    for n in (1, 7, 8, 9, 15, 16, 17, 63, 64, 65, 523):
+    for n in (1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 523):
         check_in_float32(format, m, n, 96, w_global_scale="row", bias="row")
 
 
@@ -85,7 +85,7 @@ def test_columns_around_panels_and_tiles(format, m):
 @pytest.mark.parametrize("m", [1, 3, 6, 9, 19])
 def test_k_around_steps_spans_and_sweeps(format, layout, m):
     block = reference.BLOCK_SIZE[format]
-    around = (edge + step for edge in (64, 256, 512, 1280, 4096) for step in (-block, 0, block))
+    around = (edge + step for edge in (64, 128, 256, 512, 1280, 4096) for step in (-block, 0, block))
     for k in (0, block, *around):
         check_in_float32(format, m, 19, k, w_scale_layout=layout)
 

@@ -19,8 +19,12 @@ std::vector<const InstructionSet*> detect_instruction_sets() {
   // The builtin also asks whether the system saves the registers; older compilers lack "f16c".
   unsigned eax, ebx, ecx, edx;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C))
+      __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C)) {
     sets.push_back(&kAvx2);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      sets.push_back(&kAvx512);
+  }
 #endif
   return sets;
 }

@@ -6,7 +6,7 @@
 
 namespace fp4::cpu {
 
-// All work along k goes span by span. The size keeps a span of 16 decoded weight rows in L1.
+// All work along k goes span by span. The size keeps a span of up to 32 decoded weight rows in L1.
 constexpr int kSpanElements = 256;
 
 // Up to `kSpanElements` elements of one row: a whole number of blocks.
@@ -27,7 +27,6 @@ struct Tile {
 constexpr int kDirectTileRows = 10;
 constexpr int kBlockedTileRows = 192;
 constexpr int kTileColumns = 64;
-constexpr int kTileColumnMultiple = 16;  // narrower tiles would waste part of a panel
 
 // One way to compute a product.
 struct Method {
@@ -35,6 +34,7 @@ struct Method {
   // applied, padded with zeros.
   void (*expand_x)(const Product&, const Span&, float* values);
   void (*multiply)(const Product&, const Tile&);
+  int column_multiple;  // other widths of a tile would waste part of a vector or a panel
 };
 
 struct Kernels {
@@ -49,7 +49,7 @@ struct InstructionSet {
 };
 
 extern const InstructionSet kPortable;
-extern const InstructionSet kAvx2;  // on x86-64 only
+extern const InstructionSet kAvx2, kAvx512;  // on x86-64 only
 
 // The kernels of the forced instruction set, or else of the best one that this CPU has.
 const Kernels& select_kernels(Format format);

@@ -77,10 +77,11 @@ class Pass {
     const int threads =
         int(std::clamp<double>(products / kMinProductsPerThread, 1, std::max(context_.threads, 1)));
     // Sized for the tallest band, so that a crowded group does not leave one thread working alone.
-    const int64_t tallest = std::ranges::max(bands_, {}, &Band::m_count).m_count;
-    const int64_t wanted_tiles = ceil_div(threads * kTilesPerThread * tallest, rows_);
-    const int64_t columns =
-        std::min<int64_t>(round_up(ceil_div(n, wanted_tiles), kTileColumnMultiple), kTileColumns);
+    const Band tallest = std::ranges::max(bands_, {}, &Band::m_count);
+    const int64_t wanted_tiles =
+        ceil_div(int64_t(threads) * kTilesPerThread * tallest.m_count, rows_);
+    const int64_t columns = std::min<int64_t>(
+        round_up(ceil_div(n, wanted_tiles), method(tallest).column_multiple), kTileColumns);
     const int64_t tiles_per_band = ceil_div(n, columns);
 
     for_each_task(context_, threads, bands_.size() * tiles_per_band, [&](int64_t task) {

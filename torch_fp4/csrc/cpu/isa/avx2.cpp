@@ -9,6 +9,7 @@ namespace {
 struct Avx2 {
   static constexpr const char* kName = "avx2";
   static constexpr int kLanes = 8;
+  static constexpr int kRegisters = 16;
   using Floats = float __attribute__((vector_size(32)));
   using Words = uint32_t __attribute__((vector_size(32)));
 
@@ -46,14 +47,11 @@ struct Avx2 {
   }
 
   static FP4_INLINE Halves<Words> e2m1_to_bfloat16(Words codes) {
-    // The magnitudes are 0000, 3F00, 3F80, 3FC0, 4000, 4040, 4080 and 40C0.
-    constexpr uint64_t kLow = 0xC0804000'C0800000, kHigh = 0x40404040'3F3F3F00;
-    constexpr uint64_t kSigns = 0x80808080'80808080;
     const auto look_up = [&](uint64_t positive, uint64_t negative) {
       const __m256i table = _mm256_setr_epi64x(positive, negative, positive, negative);
       return Words(_mm256_shuffle_epi8(table, __m256i(codes)));
     };
-    return {look_up(kLow, kLow), look_up(kHigh, kHigh | kSigns)};
+    return {look_up(kLowBytes, kLowBytes), look_up(kHighBytes, kHighBytes | kSignBytes)};
   }
 };
 

@@ -16,6 +16,7 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 struct Portable {
   static constexpr const char* kName = "portable";
   static constexpr int kLanes = 4;
+  static constexpr int kRegisters = 16;
   using Floats = float __attribute__((vector_size(16)));
   using Words = uint32_t __attribute__((vector_size(16)));
   using Shorts = uint16_t __attribute__((vector_size(16)));

@@ -2,7 +2,7 @@
 //
 // Vectors run along n, and x is broadcast. For each span of k, two vectors' worth of weight rows
 // are decoded and scaled into a panel in L1; a code times its scale is exact in float32. All rows
-// of the tile then pass over the panel, six at a time, from L2.
+// of the tile then pass over the panel, a few at a time, from L2.
 // The limit is the multiply-add units: decoding a panel costs as much as a few rows of x.
 #pragma once
 
@@ -14,18 +14,26 @@ namespace fp4::cpu {
 template <class Isa, Format kFormat>
 class BlockedProduct {
  public:
+  static constexpr int kPanelVectors = 2;
+  static constexpr int kPanelColumns = kPanelVectors * Isa::kLanes;
+
   static void multiply(const Product& product, const Tile& tile) {
     PackedPanel packed;
     alignas(64) Panel panel;
     alignas(64) float sums[kBlockedTileRows][kTileColumns];
     memset(sums, 0, tile.m_count * sizeof(sums[0]));
+    PackedRow w_rows[kTileColumns];
+    for (int n = 0; n < tile.n_count; ++n, keep_scalar()) {
+      const int64_t row = product.stored_row(tile.n_begin + n);
+      w_rows[n] = {product.w.row(tile.slice, row), product.w.scales.row(tile.slice, row)};
+    }
 
     for (int64_t k = 0; k < product.k; k += kSpanElements) {
       const float* const x = tile.x + k * tile.m_count;
       const int k_count = at_most(kSpanElements, product.k - k);
       for (int n = 0; n < tile.n_count; n += kPanelColumns) {
-        gather_panel(product, {tile.slice, tile.n_begin + n, k, k_count},
-                     at_most(kPanelColumns, tile.n_count - n), packed);
+        gather_panel(product.w, w_rows + n, at_most(kPanelColumns, tile.n_count - n), k, k_count,
+                     packed);
         decode_panel(packed, k_count, panel);
         for (int m = 0, rows; m < tile.m_count; m += rows) {
           rows = next_share(kRegisterRows, tile.m_count - m);
@@ -44,13 +52,15 @@ class BlockedProduct {
   using Words = typename Isa::Words;
   static constexpr int kLanes = Isa::kLanes;
   static constexpr int kBlock = block_size(kFormat);
-  // Twelve sums, two vectors of weights and a broadcast of x fit sixteen registers.
-  static constexpr int kRegisterRows = 6;
-  static constexpr int kPanelVectors = 2;
-  static constexpr int kPanelColumns = kPanelVectors * kLanes;
-  static_assert(kTileColumnMultiple % kPanelColumns == 0);
+  // The sums take three quarters of the registers. The rest hold the weights and a broadcast of x.
+  static constexpr int kRegisterRows = Isa::kRegisters * 3 / 4 / kPanelVectors;
+  static_assert(kTileColumns % kPanelColumns == 0);
   using Panel = Floats[kSpanElements][kPanelVectors];
   using CodeRow = uint8_t[kSpanElements / 2];
+
+  struct PackedRow {
+    const uint8_t *codes, *scales;
+  };
 
   // A panel's operands in one layout and with no ragged edge, which keeps the decoder simple.
   struct alignas(64) PackedPanel {
@@ -58,40 +68,29 @@ class BlockedProduct {
     float scales[kSpanElements / kBlock][kPanelColumns];
   };
 
-  // Gathers the span in each of `rows` rows, of which `first` names the first.
-  FP4_NO_INLINE static void gather_panel(const Product& product, const Span first, int rows,
-                                         PackedPanel& packed) {
-    const Operand w = product.w;
-    if (rows < kPanelColumns || first.k_count % kChunkElements != 0)
-      memset(&packed, 0, sizeof(packed));
-    const int64_t top = product.stored_row(first.row);
-    const uint8_t* codes =
-        w.row(first.slice, top) + code_column_offset(w.layout, first.k_begin / 2);
-    const uint8_t* scales = w.scales.row(first.slice, top) +
-                            scale_column_offset(w.scales.layout, first.k_begin / kBlock);
-    // In every layout the rows of an aligned group of 16 are evenly spaced.
-    const int64_t code_stride = code_row_offset(w.layout, 1, w.row_stride);
-    const int64_t scale_stride = scale_row_offset(w.scales.layout, 1, w.scales.row_stride);
-    int64_t scale_offsets[kPanelColumns];
+  // Gathers one span of each of `count` rows.
+  FP4_NO_INLINE static void gather_panel(const Operand w, const PackedRow* rows, int count,
+                                         int64_t k_begin, int k_count, PackedPanel& packed) {
+    if (count < kPanelColumns || k_count % kChunkElements != 0) memset(&packed, 0, sizeof(packed));
+    const int64_t code_offset = code_column_offset(w.layout, k_begin / 2);
+    const int64_t scale_offset = scale_column_offset(w.scales.layout, k_begin / kBlock);
 
-    for (int row = 0; row < rows; ++row) {
-      const int64_t distance = product.stored_row(first.row + row) - top;
-      const uint8_t* const row_codes = codes + distance * code_stride;
-      scale_offsets[row] = distance * scale_stride;
+    for (int row = 0; row < count; ++row) {
+      const uint8_t* const codes = rows[row].codes + code_offset;
       // The row's next span is due once the tile's other panels have had their turn.
-      prefetch(uintptr_t(row_codes) + sizeof(CodeRow), sizeof(CodeRow));
-      prefetch(uintptr_t(scales + scale_offsets[row]) + kSpanElements / kBlock,
+      prefetch(uintptr_t(codes) + sizeof(CodeRow), sizeof(CodeRow));
+      prefetch(uintptr_t(rows[row].scales + scale_offset) + kSpanElements / kBlock,
                kSpanElements / kBlock);
-      if (w.layout == CodeLayout::row && first.k_count == kSpanElements) {
-        memcpy(packed.codes[row], row_codes, sizeof(CodeRow));
+      if (w.layout == CodeLayout::row && k_count == kSpanElements) {
+        memcpy(packed.codes[row], codes, sizeof(CodeRow));
       } else {
-        gather_codes(w.layout, row_codes, first.k_count / 2, packed.codes[row]);
+        gather_codes(w.layout, codes, k_count / 2, packed.codes[row]);
       }
     }
-    for (int block = 0; block < first.k_count / kBlock; ++block) {
-      const uint8_t* const column = scales + scale_column_offset(w.scales.layout, block);
-      for (int row = 0; row < rows; ++row, keep_scalar())
-        packed.scales[block][row] = kTables.weight_scales[int(kFormat)][column[scale_offsets[row]]];
+    for (int block = 0; block < k_count / kBlock; ++block) {
+      const int64_t column = scale_offset + scale_column_offset(w.scales.layout, block);
+      for (int row = 0; row < count; ++row, keep_scalar())
+        packed.scales[block][row] = kTables.weight_scales[int(kFormat)][rows[row].scales[column]];
     }
   }
 

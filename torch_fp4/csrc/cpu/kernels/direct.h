@@ -66,13 +66,16 @@ class DirectProduct {
     const int64_t code_offset = code_column_offset(w.layout, k_begin / 2);
     const int64_t scale_offset = scale_column_offset(w.scales.layout, k_begin / kBlock);
 
-    // Rows are read in place unless they are shuffled or end within a step. What follows a row may
-    // be unmapped or a NaN scale, so the copy is padded.
-    const bool ragged = k_count % kStepElements != 0;
-    uint8_t gathered_codes[(kSweepSpans * kSpanElements + kStepElements) / 2];
-    uint8_t gathered_scales[(kSweepSpans * kSpanElements + kStepElements) / kBlock];
-    memset(gathered_codes + k_count / 2, 0, kStepElements / 2);
-    memset(gathered_scales + k_count / kBlock, 0, kStepElements / kBlock);
+    // Rows are read in place unless they are shuffled. What follows a row may be unmapped or a NaN
+    // scale, so a last partial step reads a padded copy.
+    const int tail = k_count % kStepElements, whole = k_count - tail;
+    uint8_t gathered_codes[kSweepSpans * kSpanElements / 2];
+    uint8_t gathered_scales[kSweepSpans * kSpanElements / kBlock];
+    uint8_t tail_codes[kStepElements / 2] = {}, tail_scales[kStepElements / kBlock] = {};
+    const auto x_at = [&](int k) {
+      const int64_t span_begin = k_begin + k / kSpanElements * kSpanElements;
+      return tile.x + span_begin * tile.m_count + m_begin * kSpanElements + k % kSpanElements;
+    };
 
     for (int n = 0; n < tile.n_count; ++n) {
       const int64_t row = product.stored_row(tile.n_begin + n);
@@ -81,28 +84,34 @@ class DirectProduct {
       // A sweep is too short a run of addresses for the hardware's prefetcher.
       const uintptr_t later_codes = uintptr_t(codes) + kPrefetchRows * w.row_stride;
       const uintptr_t later_scales = uintptr_t(scales) + kPrefetchRows * w.scales.row_stride;
-      if (ragged || w.layout != CodeLayout::row) {
+      if (w.layout != CodeLayout::row) {
         gather_codes(w.layout, codes, k_count / 2, gathered_codes);
         codes = gathered_codes;
       }
-      if (ragged || w.scales.layout != ScaleLayout::row) {
+      if (w.scales.layout != ScaleLayout::row) {
         gather_scales(w.scales.layout, scales, k_count / kBlock, gathered_scales);
         scales = gathered_scales;
+      }
+      if (tail) {
+        gather_codes(CodeLayout::row, codes + whole / 2, tail / 2, tail_codes);
+        gather_scales(ScaleLayout::row, scales + whole / kBlock, tail / kBlock, tail_scales);
       }
 
       Floats totals[kRows] = {};
       for (int k = 0; k < k_count; k += kSpanElements) {
         prefetch(later_codes + k / 2, kSpanElements / 2);
         prefetch(later_scales + k / kBlock, kSpanElements / kBlock);
-        const float* x = tile.x + (k_begin + k) * tile.m_count + m_begin * kSpanElements;
-        const float* const x_end = x + at_most(kSpanElements, k_count - k);
+        const float* x = x_at(k);
+        const float* const x_end = x + at_most(kSpanElements, whole - k);
         FP4_NO_UNROLL
         for (; x < x_end; x += kStepElements) {
-          step(codes, scales, x, totals);
+          // Or GCC would save one row's x on the stack, to reuse as another row's in a later step.
+          step(codes, scales, opaque(x), totals);
           codes += kStepElements / 2;
           scales += kStepElements / kBlock;
         }
       }
+      if (tail) step(tail_codes, tail_scales, x_at(whole), totals);
       FP4_UNROLL
       for (int m = 0; m < kRows; ++m) sums[m_begin + m][n] += Isa::sum_lanes(totals[m]);
     }

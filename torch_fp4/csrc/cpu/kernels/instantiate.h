@@ -12,8 +12,9 @@ template <class Isa, Format kFormat>
 constexpr Kernels kKernels = {
     SpanKernels<Isa, kFormat>::quantize,
     SpanKernels<Isa, kFormat>::dequantize,
-    {DirectProduct<Isa, kFormat>::expand_x, DirectProduct<Isa, kFormat>::multiply},
-    {SpanKernels<Isa, kFormat>::expand_x, BlockedProduct<Isa, kFormat>::multiply},
+    {DirectProduct<Isa, kFormat>::expand_x, DirectProduct<Isa, kFormat>::multiply, Isa::kLanes},
+    {SpanKernels<Isa, kFormat>::expand_x, BlockedProduct<Isa, kFormat>::multiply,
+     BlockedProduct<Isa, kFormat>::kPanelColumns},
 };
 
 // A constant expression, so that loading the library runs no code built with the set's flags.

@@ -2,6 +2,7 @@
 // arithmetic, and a policy `Isa` for the few operations that those express badly:
 //
 //   kLanes                     floats in a vector, which is one or more 128-bit segments
+//   kRegisters                 how many vector registers there are
 //   Floats, Words              vectors of float and of uint32_t
 //   fma(a, b, c)               a * b + c
 //   sum_lanes(a)               the sum of all lanes
@@ -29,6 +30,11 @@ struct Halves {
   Vector low, high;
 };
 
+// Tables for `e2m1_to_bfloat16`. As bfloat16, the eight magnitudes are 0000, 3F00, 3F80, 3FC0,
+// 4000, 4040, 4080 and 40C0.
+constexpr uint64_t kLowBytes = 0xC0804000'C0800000, kHighBytes = 0x40404040'3F3F3F00;
+constexpr uint64_t kSignBytes = 0x80808080'80808080;
+
 template <class T>
 FP4_INLINE T load(const void* source) {
   T value;
@@ -43,6 +49,12 @@ FP4_INLINE void store(void* target, const T& value) {
 
 // In a loop of look-ups, stops the compiler from vectorising it into a much slower gather.
 FP4_INLINE void keep_scalar() { asm volatile(""); }
+
+// The same pointer, about which the compiler knows nothing.
+FP4_INLINE const float* opaque(const float* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 // The address is an integer because it may lie outside every array.
 FP4_INLINE void prefetch(uintptr_t address, int bytes) {
