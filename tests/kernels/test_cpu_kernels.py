@@ -85,7 +85,8 @@ def test_columns_around_panels_and_tiles(format, m):
 @pytest.mark.parametrize("m", [1, 3, 6, 9, 19])
 def test_k_around_steps_spans_and_sweeps(format, layout, m):
     block = reference.BLOCK_SIZE[format]
-    around = (edge + step for edge in (64, 128, 256, 512, 1280, 4096) for step in (-block, 0, block))
+    edges = (64, 128, 256, 512, 1280, 4096)
+    around = (edge + step for edge in edges for step in (-block, 0, block))
     for k in (0, block, *around):
         check_in_float32(format, m, 19, k, w_scale_layout=layout)
 
