@@ -11,6 +11,7 @@ import vllm
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models.utils import _model_to_pp_missing_layer_names
 
 # A filter, as vLLM removes handlers when it sets logging up.
 log = []
@@ -23,6 +24,8 @@ def as_rank(rank, ranks, store):
     global _place
     _place = (rank, ranks, store)
     log.clear()
+    # vLLM keeps these by `id`, so a new model could inherit the pipeline stage of a freed one.
+    _model_to_pp_missing_layer_names.clear()
     try:
         yield
     finally:
