@@ -11,11 +11,11 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FORMATS, NVFP4
+from torch_fp4._models.names import outside_adapter
 from torch_fp4._models.selection import (
     Selection,
     holds_float_experts,
     is_linear,
-    outside_adapter,
     select,
 )
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize

@@ -2,7 +2,6 @@
 
 import fnmatch
 import itertools
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from torch.nn import Module
 
 from torch_fp4 import _checks
 from torch_fp4._formats import FLOAT_DTYPES, Format
+from torch_fp4._models.names import outside_adapter
 from torch_fp4._models.weight_reads import first_dtypes_read, weights_read
 from torch_fp4.nn._experts import Experts
 from torch_fp4.nn._float_experts import FloatExperts
@@ -39,11 +39,6 @@ class Selection:
 
 def is_linear(module: Module) -> bool:
     return isinstance(module, torch.nn.Linear) or is_conv1d(module)
-
-
-def outside_adapter(name: str) -> str:
-    """The name that a layer had before PEFT wrapped it."""
-    return re.sub(r"(\.base_layer)+$", "", name)
 
 
 def has_own_forward(layer: Module) -> bool:

@@ -9,12 +9,11 @@ import torch
 from torch.nn import Module
 
 from torch_fp4._models.dequantization import dequantize_in_place, packed_modules
+from torch_fp4._models.names import bare
 from torch_fp4._models.quantization import Placement, report_expanded
 from torch_fp4.integrations._group_offloading import check_no_group_on_disk
 from torch_fp4.nn._linear import is_conv1d
 
-# What torch.compile, activation checkpointing and PEFT put into a module's name.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "base_layer", "original_module"}
 _MARKS_OF_A_MODEL = ("hf_quantizer", "hqq_quantized", "quantization_method", "_weight_conversions")
 _MARKS_OF_A_CONFIG = ("quantization_config", "_is_quantized")
 
@@ -79,7 +78,7 @@ class _Blanks:
     def __init__(self, model: Module) -> None:
         self._modules: dict[str, tuple[Module, dict[int, Any]]] = {}
         for prefix, part in _transformers_models(model):
-            if _bare(prefix) not in self._modules:
+            if bare(prefix) not in self._modules:
                 self._add(prefix, part)
 
     def _add(self, prefix: str, model: Any) -> None:
@@ -92,10 +91,10 @@ class _Blanks:
         # Experts look their implementation up in their config, so they must get the model's own.
         configs = dict(zip(map(id, _configs(blank.config)), _configs(model.config), strict=True))
         for name, module in blank.named_modules(prefix=prefix):
-            self._modules[_bare(name)] = module, configs
+            self._modules[bare(name)] = module, configs
 
     def __call__(self, name: str) -> Module | None:
-        module, configs = self._modules.get(_bare(name), (None, {}))
+        module, configs = self._modules.get(bare(name), (None, {}))
         return copy.deepcopy(module, memo=dict(configs))
 
 
@@ -104,7 +103,3 @@ def _configs(config: Any) -> Iterator[Any]:
     for name in config.sub_configs:
         if (inner := getattr(config, name, None)) is not None:
             yield from _configs(inner)
-
-
-def _bare(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

@@ -18,6 +18,7 @@ from torch_fp4._checkpoints.exporters.compressed_tensors import Group
 from torch_fp4._checkpoints.folder import CONFIG
 from torch_fp4._checkpoints.staging import staged
 from torch_fp4._checkpoints.stored import Stored
+from torch_fp4._models.names import unwrapped
 from torch_fp4._models.selection import is_linear
 from torch_fp4.integrations._diffusers import plan
 from torch_fp4.integrations._diffusers.architecture import blank_model
@@ -63,9 +64,9 @@ def export(model: Any, folder: Path, options: dict[str, Any]) -> Export:
     _check_options(folder, options)
     _check_whole(model)
     kinds = Linear | Fp8Linear
-    modules = {_uncompiled(name): each for name, each in model.named_modules()}
+    modules = {unwrapped(name): each for name, each in model.named_modules()}
     layers = {name: each for name, each in modules.items() if isinstance(each, kinds)}
-    state = {_uncompiled(name): each for name, each in model.state_dict().items()}
+    state = {unwrapped(name): each for name, each in model.state_dict().items()}
     tensors = {name: state[name] for name in state if name.rpartition(".")[0] not in layers}
     targets: dict[Group, list[str]] = {}
     for name, layer in layers.items():
@@ -84,11 +85,6 @@ def export(model: Any, folder: Path, options: dict[str, Any]) -> Export:
     except ValueError as error:
         raise ValueError(f"model was not saved, as it would not load again: {error}") from None
     return exported
-
-
-def _uncompiled(name: str) -> str:
-    """A name without the wrappers that torch.compile puts around a block or a layer."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def _check_options(folder: Path, options: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ from torch_fp4._checkpoints.exporters import compressed_tensors, gpt_oss, modelo
 from torch_fp4._checkpoints.exporters.compressed_tensors import Group
 from torch_fp4._checkpoints.fp8 import Fp8Weight
 from torch_fp4._formats import MXFP4, NVFP4
+from torch_fp4._models.names import unwrapped
 from torch_fp4._models.quantization import fused_by_engines
 from torch_fp4._models.selection import holds_float_experts, is_linear
 from torch_fp4.integrations._transformers.matrices import (
@@ -27,7 +28,6 @@ from torch_fp4.integrations._transformers.matrices import (
     packed_experts,
     packed_layers,
     tied_layers,
-    unwrapped,
 )
 from torch_fp4.nn import Experts, Linear
 from torch_fp4.nn._bytes import plain

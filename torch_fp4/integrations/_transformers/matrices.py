@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from torch_fp4._checkpoints.fp8 import Fp8Weight
 from torch_fp4._formats import FORMATS
 from torch_fp4._models.fusion import FusedPart
+from torch_fp4._models.names import unwrapped
 from torch_fp4._quantized import Quantized
 from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.nn import Experts, Linear
@@ -21,8 +22,6 @@ from torch_fp4.nn._bytes import plain
 from torch_fp4.nn._embedding import Embedding
 from torch_fp4.nn._experts import Projection
 from torch_fp4.nn._fp8_linear import Fp8Linear
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,6 @@ class Matrix:
     weight: Quantized | Fp8Weight
     bias: Tensor | None
     pre_quant_scale: Tensor | None
-
-
-def unwrapped(name: str) -> str:
-    """A name without the wrappers of torch.compile and of activation checkpointing."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def modules_of(model: Module) -> dict[str, Module]:

@@ -15,11 +15,12 @@ from torch_fp4._checkpoints.exporters.compressed_tensors import CompressedTensor
 from torch_fp4._checkpoints.exporters.modelopt import ModelOpt
 from torch_fp4._formats import FLOAT_DTYPES, MXFP4, NVFP4
 from torch_fp4._models.fusion import FusedPart
+from torch_fp4._models.names import unwrapped
 from torch_fp4._models.selection import is_linear
 from torch_fp4.integrations._dequantizing import expand_to_train
 from torch_fp4.integrations._transformers.export import has_awq_scales
 from torch_fp4.integrations._transformers.mamba import mixer_above
-from torch_fp4.integrations._transformers.matrices import ties_to_embeddings, unwrapped
+from torch_fp4.integrations._transformers.matrices import ties_to_embeddings
 from torch_fp4.integrations._transformers.renaming import Renaming
 from torch_fp4.integrations._transformers.rotations import lacks_folded_rotation
 from torch_fp4.nn import Experts, Linear
