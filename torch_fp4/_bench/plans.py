@@ -22,6 +22,7 @@ def query_of(case: Case, card: planner.Card, invariant: bool = False) -> planner
         scale_layout=case.w_scale_layout,
         grouped=case.group_sizes is not None,
         batch_invariant=invariant,
+        precision=case.precision,
         card=card,
     )
 

@@ -57,7 +57,7 @@ class Query(ctypes.Structure):
             *("capability", "sm_count", "hardware"),
             *("format", "m", "n", "k", "slices"),
             *("x_dtype", "quantize_x", "shuffled_w", "scale_layout"),
-            *("grouped", "batch_invariant"),
+            *("grouped", "batch_invariant", "allows_fp8"),
         )
     )
 
@@ -92,6 +92,7 @@ def query(
     scale_layout: str = "row",
     grouped: bool = False,
     batch_invariant: bool = False,
+    precision: str = "exact",
     card: Card,
 ) -> Query:
     """A product of contiguous tensors. If grouped, m is all rows."""
@@ -99,7 +100,7 @@ def query(
         *(card.capability, card.sm_count, card.hardware_capability),
         *(_FORMATS.index(format), m, n, k, slices),
         *(_X_KINDS.index(x), quantize_x, w_layout == "aiter", _SCALE_LAYOUTS.index(scale_layout)),
-        *(grouped, batch_invariant),
+        *(grouped, batch_invariant, precision == "fp8"),
     )
 
 

@@ -65,6 +65,7 @@ class Case:
     # These make it norm_gemm, norm_swiglu or gemm_add.
     norm: str | None = None  # one of NORMS
     residual: str | None = None  # one of FLOAT_KINDS
+    precision: str = "exact"
 
     def __post_init__(self) -> None:
         if self.x not in X_KINDS:
@@ -244,6 +245,7 @@ class Operands:
             "w_scale_layout": case.w_scale_layout,
             "x_scale_layout": case.x_scale_layout,
             "out_dtype": case.out_dtype,
+            "precision": case.precision,
             "offsets": self.offsets,
             "norm_weight": self.norm_weight,
             "residual": self.residual,

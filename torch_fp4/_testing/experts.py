@@ -41,6 +41,7 @@ class ExpertsCase:
     routing: str = "even"
     out_dtype: torch.dtype | None = None
     seed: int = 0
+    precision: str = "exact"
 
     @property
     def shape(self) -> str:

@@ -28,6 +28,7 @@ struct ExpertLayer {
   Activation activation = Activation::swiglu;
   FloatView<void> out;  // contiguous
   bool batch_invariant = false;
+  bool allows_fp8 = false;  // in both projections, as in `Product`
 
   constexpr int64_t experts() const { return down.slices; }
   constexpr int64_t hidden_size() const { return down.n; }

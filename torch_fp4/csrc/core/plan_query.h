@@ -10,7 +10,7 @@ struct PlanQuery {
   int64_t capability, sm_count, hardware;
   int64_t format, m, n, k, slices;
   int64_t x_dtype, quantize_x, shuffled_w, scale_layout;
-  int64_t grouped, batch_invariant;
+  int64_t grouped, batch_invariant, allows_fp8;
 
   bool is_amd() const { return capability >= 900; }  // it is then the number after "gfx"
 
@@ -19,6 +19,7 @@ struct PlanQuery {
     p.format = Format(format);
     p.slices = slices, p.m = m, p.n = n, p.k = k;
     p.quantize_x = quantize_x, p.grouped = grouped, p.batch_invariant = batch_invariant;
+    p.allows_fp8 = allows_fp8;
     p.x = contiguous(Dtype(x_dtype), m, ScaleLayout::row);
     p.w = contiguous(Dtype::e2m1, n, ScaleLayout(scale_layout));
     p.w.layout = shuffled_w ? CodeLayout::aiter : CodeLayout::row;

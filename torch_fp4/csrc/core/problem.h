@@ -104,6 +104,9 @@ struct Product {
   // A row's result must not depend on m, on the slices, or on the other rows.
   bool batch_invariant = false;
 
+  // precision="fp8": a back end may round x and the weights to E4M3, each row under its own scale.
+  bool allows_fp8 = false;
+
   // Kernels take a gate and its up as the neighbours 2j and 2j + 1. This is where codes, scales,
   // global scales and bias keep them.
   FP4_INLINE int64_t stored_row(int64_t row) const {
