@@ -57,7 +57,7 @@ class Query(ctypes.Structure):
             *("capability", "sm_count", "hardware"),
             *("format", "m", "n", "k", "slices"),
             *("x_dtype", "quantize_x", "shuffled_w", "scale_layout"),
-            *("grouped", "batch_invariant", "allows_fp8"),
+            *("grouped", "batch_invariant", "allows_fp8", "fp8_weights"),
         )
     )
 
@@ -93,6 +93,7 @@ def query(
     grouped: bool = False,
     batch_invariant: bool = False,
     precision: str = "exact",
+    fp8_weights: bool = False,
     card: Card,
 ) -> Query:
     """A product of contiguous tensors. If grouped, m is all rows."""
@@ -100,7 +101,7 @@ def query(
         *(card.capability, card.sm_count, card.hardware_capability),
         *(_FORMATS.index(format), m, n, k, slices),
         *(_X_KINDS.index(x), quantize_x, w_layout == "aiter", _SCALE_LAYOUTS.index(scale_layout)),
-        *(grouped, batch_invariant, precision == "fp8"),
+        *(grouped, batch_invariant, precision == "fp8", fp8_weights),
     )
 
 
@@ -131,9 +132,9 @@ def estimates_us(product: Query, costs: Sequence[float] | None = None) -> list[f
     return list(results)
 
 
-def kernels(card: Card) -> list[str]:
+def kernels(card: Card, fp8_weights: bool = False) -> list[str]:
     """Each kernel and tile that the card can run, as words for `force`."""
-    return _lines("list_kernels", Query(card.capability))
+    return _lines("list_kernels", Query(card.capability, fp8_weights=fp8_weights))
 
 
 @contextmanager

@@ -10,7 +10,15 @@ _MODES = ("auto", "always", "off")
 _default = os.environ.get("TORCH_FP4_ROUTES") or "auto"
 if _default not in _MODES:
     raise ValueError(f"TORCH_FP4_ROUTES must be auto, always or off, got {_default!r}")
-_switch = Switch(_default, lambda _: _native.library.torch_fp4_forget_routes())
+
+
+def _apply(mode: str) -> None:
+    _native.library.torch_fp4_enable_routes(mode != "off")
+    _native.library.torch_fp4_forget_routes()
+
+
+_apply(_default)
+_switch = Switch(_default, _apply)
 
 
 def current() -> str:

@@ -1,6 +1,7 @@
 """`Fp8Linear`: a checkpoint's FP8 layer, kept at one byte a weight.
 
-It has no kernel of its own. A call expands a slab of rows at a time to float32 for torch's matmul.
+NVIDIA GPUs have kernels for it. Elsewhere, and in the backward pass, a call expands a slab of rows
+at a time to float32 for torch's matmul.
 """
 
 from typing import Any, cast
@@ -9,13 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from torch_fp4 import _checks
+from torch_fp4 import _checks, ops
 from torch_fp4._checkpoints import fp8
 from torch_fp4._formats import MXFP4
+from torch_fp4.nn._call import may_differentiate
 from torch_fp4.nn._exact_matmul import exact_dtype
 from torch_fp4.nn._packed import Device, PackedModule, frozen
 
 _SLAB_VALUES = 2**23
+
+ops.library.define(
+    "_multiply_fp8(Tensor x, Tensor weight, Tensor? row_scale, Tensor? tile_scale, "
+    "Tensor? block_scale, Tensor? bias) -> Tensor?"
+)
 
 
 class Fp8Linear(PackedModule, torch.nn.Linear):
@@ -92,12 +99,13 @@ class Fp8Linear(PackedModule, torch.nn.Linear):
 
 def linear(x: Tensor, codes: Tensor, scale: Tensor, format: str, bias: Tensor | None) -> Tensor:
     """`x @ w.T + bias` in the dtype of x, for the parts of an `Fp8Weight`."""
+    is_plain = type(x) is Tensor and x.is_cuda and not torch.compiler.is_compiling()
+    if is_plain and not may_differentiate():  # eager decoding would wait for the wrappers
+        return _multiply(x, codes, scale, format, True, bias)
     return cast(Tensor, _Product.apply(x, codes, scale, format, True, bias))
 
 
-# An op, so that a compiler neither unrolls the slabs nor keeps them for the backward pass.
-@torch.library.custom_op("_fp8::product", mutates_args=())
-def _product(
+def _multiply(
     x: Tensor,
     codes: Tensor,
     scale: Tensor,
@@ -106,8 +114,28 @@ def _product(
     bias: Tensor | None = None,
 ) -> Tensor:
     """`x @ w.T + bias` or `x @ w + bias`, in the dtype of x."""
-    y = _product_by_slabs(x, fp8.Fp8Weight(codes, scale, format), transposed)
+    weight = fp8.Fp8Weight(codes, scale, format)
+    if transposed and x.is_cuda and (y := _product_by_kernel(x, weight, bias)) is not None:
+        return y
+    y = _product_by_slabs(x, weight, transposed)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+# An op, so that a compiler neither unrolls the slabs nor keeps them for the backward pass.
+_product = torch.library.custom_op("_fp8::product", _multiply, mutates_args=())
+
+
+def _product_by_kernel(x: Tensor, weight: fp8.Fp8Weight, bias: Tensor | None) -> Tensor | None:
+    codes, scale, format = weight
+    y: Tensor | None = torch.ops.fp4._multiply_fp8.default(
+        x,
+        codes.view(torch.uint8),
+        scale.view(-1) if format in (fp8.PER_TENSOR, fp8.PER_CHANNEL) else None,
+        scale if format == fp8.PER_BLOCK else None,
+        scale if format == fp8.MXFP8 else None,
+        bias,
+    )
+    return y
 
 
 def _product_by_slabs(x: Tensor, weight: fp8.Fp8Weight, transposed: bool) -> Tensor:

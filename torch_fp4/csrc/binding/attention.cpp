@@ -9,12 +9,6 @@ namespace {
 
 constexpr int64_t kMostSlots = 1 << 30;  // so that the kernel counts them in 32 bits
 
-void check_array(const Argument& tensor, std::initializer_list<int64_t> sizes, ScalarType dtype) {
-  if (!(Shape({}, sizes) == tensor.sizes()) || tensor.dtype() != dtype)
-    refuse(tensor.name, " must be ", dtype, " ", Dims(sizes), ", got ", tensor.dtype(), " ",
-           tensor.sizes());
-}
-
 // Null if the tensor was left out.
 const uint8_t* dense(const Argument& tensor, std::initializer_list<int64_t> sizes,
                      ScalarType dtype) {

@@ -78,31 +78,59 @@ void* Call::allocate(size_t bytes) {
   return temporary(Shape({}, {int64_t(bytes)}), ScalarType::uint8).mutable_data();
 }
 
+void Call::multiply(const Operand& x, const void* w, float* sums, int64_t m, int64_t n, int64_t k) {
+  const auto matrix = [&](const void* data, int32_t dtype, std::array<int64_t, 2> sizes,
+                          std::array<int64_t, 2> strides) {
+    AtenTensorHandle handle;
+    check(aoti_torch_create_tensor_from_blob(const_cast<void*>(data), 2, sizes.data(),
+                                             strides.data(), 0, dtype, device_.type, device_.index,
+                                             &handle),
+          "view scratch memory");
+    return StableIValue(handle);
+  };
+  const int32_t dtype =
+      x.dtype == Dtype::float16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
+  const int32_t float32 = aoti_torch_dtype_float32();
+  StableIValue stack[] = {matrix(x.data, dtype, {m, k}, {m > 1 ? x.row_stride / 2 : k, 1}),
+                          matrix(w, dtype, {k, n}, {1, k}), StableIValue(float32),
+                          matrix(sums, float32, {m, n}, {n, 1})};
+  check(torch_call_dispatcher("aten::mm", "dtype_out", stack, kTorchAbi), "multiply a slab");
+  aoti_torch_delete_tensor_object(AtenTensorHandle(stack[0]));
+}
+
 void Call::run(const Product& product, int64_t streams) {
   if (device_.is_cpu()) return cpu::multiply(product, cpu_context(*this));
-  if constexpr (kWithGpu) gpu::multiply(product, streams, {device_.index, stream_, *this});
+  if constexpr (kWithGpu) gpu::multiply(product, streams, {device_.index, stream_, *this, *this});
 }
 
 void Call::run(const Quantization& problem) {
   if (device_.is_cpu()) return cpu::quantize(problem, cpu_context(*this));
-  if constexpr (kWithGpu) gpu::quantize(problem, {device_.index, stream_, *this});
+  if constexpr (kWithGpu) gpu::quantize(problem, {device_.index, stream_, *this, *this});
 }
 
 void Call::run(const Dequantization& problem) {
   if (device_.is_cpu()) return cpu::dequantize(problem, cpu_context(*this));
-  if constexpr (kWithGpu) gpu::dequantize(problem, {device_.index, stream_, *this});
+  if constexpr (kWithGpu) gpu::dequantize(problem, {device_.index, stream_, *this, *this});
 }
 
 void Call::run([[maybe_unused]] const Attention& problem) {
 #ifdef FP4_WITH_CUDA
-  if (!device_.is_cpu()) return cuda::attend(problem, {device_.index, stream_, *this});
+  if (!device_.is_cpu()) return cuda::attend(problem, {device_.index, stream_, *this, *this});
 #endif
   throw std::invalid_argument("the attention kernel runs only on NVIDIA GPUs");
 }
 
 bool Call::try_to_run([[maybe_unused]] const ExpertLayer& layer) {
 #ifdef FP4_WITH_CUDA
-  if (!device_.is_cpu()) return cuda::apply_experts(layer, {device_.index, stream_, *this});
+  if (!device_.is_cpu()) return cuda::apply_experts(layer, {device_.index, stream_, *this, *this});
+#endif
+  return false;
+}
+
+bool Call::try_with_fp8_weights([[maybe_unused]] const Product& product) {
+#ifdef FP4_WITH_CUDA
+  if (!device_.is_cpu())
+    return cuda::multiply_fp8_weights(product, {device_.index, stream_, *this, *this});
 #endif
   return false;
 }

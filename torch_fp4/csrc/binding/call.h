@@ -14,7 +14,7 @@ namespace fp4::binding {
 // The process-wide switch, as it stands now.
 bool is_batch_invariant();
 
-class Call final : private Scratch {
+class Call final : private Scratch, private Matmul {
  public:
   explicit Call(Device device);
   Call(const Call&) = delete;
@@ -28,11 +28,14 @@ class Call final : private Scratch {
   void run(const Quantization& problem);
   void run(const Dequantization& problem);
   void run(const Attention& problem);
-  // False, with nothing done, if the back end has no kernels for the layer.
+  // False, with nothing done, if the back end has no kernels for the problem.
   bool try_to_run(const ExpertLayer& layer);
+  bool try_with_fp8_weights(const Product& product);
 
  private:
   void* allocate(size_t bytes) override;
+  void multiply(const Operand& x, const void* w, float* sums, int64_t m, int64_t n,
+                int64_t k) override;
 
   Device device_;
   DeviceGuardHandle guard_ = nullptr;

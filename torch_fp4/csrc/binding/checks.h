@@ -36,6 +36,14 @@ Rule parse_rule(const String& text, Format format);
 CodeLayout parse_code_layout(const char* name, const String& text);
 ScaleLayout parse_scale_layout(const char* name, const String& text);
 
+// For the private ops. A tensor that was left out passes.
+inline void check_array(const Argument& tensor, std::initializer_list<int64_t> sizes,
+                        ScalarType dtype) {
+  if (tensor && (Shape({}, sizes) != tensor.sizes() || tensor.dtype() != dtype))
+    refuse(tensor.name, " must be ", dtype, " ", Dims(sizes), ", got ", tensor.dtype(), " ",
+           tensor.sizes());
+}
+
 // The float types that kernels read and write.
 inline bool is_float(ScalarType dtype) {
   return ScalarType::bfloat16 <= dtype && dtype <= ScalarType::float32;

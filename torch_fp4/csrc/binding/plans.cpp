@@ -25,7 +25,9 @@ std::string describe_on_amd(const PlanQuery& query) try {
 
 // Between them, these have every word that a description can have.
 Lines sample_descriptions() {
-  Lines samples = cuda::list_kernels({.capability = 90, .sm_count = 0, .architecture = {}});
+  constexpr cuda::Card kHopper = {.capability = 90, .sm_count = 0, .architecture = {}};
+  Lines samples = cuda::list_kernels(kHopper, false);
+  for (const std::string& name : cuda::list_kernels(kHopper, true)) samples.push_back(name);
   samples.push_back(describe(cuda::Plan()));
   for (const hip::Variant& variant : hip::kVariants) samples.push_back(name_of(variant));
   samples.push_back(describe(hip::Plan()));
@@ -39,12 +41,13 @@ extern "C" {
 
 const char* torch_fp4_describe_plan(const PlanQuery* query) {
   if (query->is_amd()) return keep({describe_on_amd(*query)});
-  return keep({describe(choose_plan(query->product(), cuda::card_of(*query)))});
+  const std::optional<cuda::Plan> plan = choose_plan(query->product(), cuda::card_of(*query));
+  return keep({plan ? describe(*plan) : "no kernel"});
 }
 
 const char* torch_fp4_list_kernels(const PlanQuery* query) {
   return keep(query->is_amd() ? list_kernels(hip::card_of(*query))
-                              : list_kernels(cuda::card_of(*query)));
+                              : list_kernels(cuda::card_of(*query), query->fp8_weights));
 }
 
 // Returns false, and changes nothing, if no description has one of the words.

@@ -10,7 +10,7 @@ struct PlanQuery {
   int64_t capability, sm_count, hardware;
   int64_t format, m, n, k, slices;
   int64_t x_dtype, quantize_x, shuffled_w, scale_layout;
-  int64_t grouped, batch_invariant, allows_fp8;
+  int64_t grouped, batch_invariant, allows_fp8, fp8_weights;
 
   bool is_amd() const { return capability >= 900; }  // it is then the number after "gfx"
 
@@ -21,7 +21,7 @@ struct PlanQuery {
     p.quantize_x = quantize_x, p.grouped = grouped, p.batch_invariant = batch_invariant;
     p.allows_fp8 = allows_fp8;
     p.x = contiguous(Dtype(x_dtype), m, ScaleLayout::row);
-    p.w = contiguous(Dtype::e2m1, n, ScaleLayout(scale_layout));
+    p.w = contiguous(fp8_weights ? Dtype::e4m3 : Dtype::e2m1, n, ScaleLayout(scale_layout));
     p.w.layout = shuffled_w ? CodeLayout::aiter : CodeLayout::row;
     return p;
   }

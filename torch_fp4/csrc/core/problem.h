@@ -48,7 +48,7 @@ struct Operand {
   CodeLayout layout = CodeLayout::row;  // only a weight may be shuffled, and is then contiguous
   int64_t slice_stride = 0;
   int64_t row_stride = 0;
-  ScaleView<const uint8_t> scales;  // for e2m1 only
+  ScaleView<const uint8_t> scales;
   GlobalScale global_scale;
 
   FP4_INLINE const uint8_t* row(int64_t slice, int64_t index) const {
@@ -68,6 +68,14 @@ struct FloatView {
   FP4_INLINE int64_t index(int64_t slice, int64_t row, int64_t column) const {
     return slice * slice_stride + row * row_stride + column * column_stride;
   }
+};
+
+// One float32 factor for each 128 rows by 128 of k of an FP8 weight.
+struct TileScales {
+  static constexpr int kSide = 128;
+
+  const float* data = nullptr;  // null if absent
+  int64_t row_stride = 0;
 };
 
 // Floats with the shape and strides of a product's `out`.
@@ -106,6 +114,10 @@ struct Product {
 
   // precision="fp8": a back end may round x and the weights to E4M3, each row under its own scale.
   bool allows_fp8 = false;
+
+  // The NVIDIA back end also takes an E4M3 weight, in one slice and with float x. The format is then
+  // MXFP4, whose block scales the weight may have or lack.
+  TileScales w_tile_scales;
 
   // Kernels take a gate and its up as the neighbours 2j and 2j + 1. This is where codes, scales,
   // global scales and bias keep them.
@@ -159,6 +171,18 @@ class Scratch {
 
  protected:
   ~Scratch() = default;
+};
+
+// torch's matmul, on the problem's device and stream.
+class Matmul {
+ public:
+  // sums[m, n] = x[m, k] * w[n, k], summed in float32. x and w are both bfloat16 or both float16.
+  // Only x's rows may be apart.
+  virtual void multiply(const Operand& x, const void* w, float* sums, int64_t m, int64_t n,
+                        int64_t k) = 0;
+
+ protected:
+  ~Matmul() = default;
 };
 
 }  // namespace fp4

@@ -30,6 +30,8 @@ Card read_card(int device) {
   return {probe.ptxVersion, read(cudaDevAttrMultiProcessorCount), architecture_of(hardware)};
 }
 
+constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
+
 // Streams of our own: one from torch's pool could be another thread's, and in its graph capture.
 class SideStream {
  public:
@@ -72,9 +74,10 @@ Queue queue_of(const Context& context) {
   return {id, open_device(context.device).card, static_cast<cudaStream_t>(context.stream)};
 }
 
-void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
-  if (p.norm && !applies_norm(p, plan))
-    return execute(normalize_x(p, scratch, queue), plan, scratch, queue);
+void execute(Product p, const Plan& plan, const Context& context, const Queue& queue) {
+  Scratch& scratch = context.scratch;
+  if (p.norm && !applies_norm(p, plan)) p = normalize_x(p, scratch, queue);
+  if (plan.w_pass) p = align_operands(p, scratch, queue);
   switch (plan.kernel) {
     case Kernel::gemv:
       return launch_gemv(p, plan, queue);
@@ -82,6 +85,10 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
       return launch_tiny(p, plan, queue);
     case Kernel::mma:
       return launch_mma(plan.x_pass ? widen_x(p, scratch, queue) : p, plan, queue);
+    case Kernel::mma_async:
+      return launch_mma_async(p, plan, scratch, queue);
+    case Kernel::matmul:
+      return launch_matmul(p, plan, scratch, context.matmul, queue);
 #ifdef FP4_WITH_SM90
     case Kernel::skinny:
       return launch_skinny(p, plan, queue);
@@ -91,6 +98,10 @@ void execute(const Product& p, const Plan& plan, Scratch& scratch, const Queue& 
       return launch_wgmma_direct(p, plan, queue);
     case Kernel::wgmma_fp8:
       return launch_wgmma_fp8(p, plan, scratch, queue);
+    case Kernel::wgmma_lossy:
+      return launch_wgmma_lossy(p, plan, scratch, queue);
+    case Kernel::wgmma_w8:
+      return launch_wgmma_w8(p, plan, queue);
 #endif
     default:
       throw std::logic_error("torch_fp4: the plan names a kernel that was not built");
@@ -114,8 +125,13 @@ Product reachable_rows(Product p, cudaStream_t stream) {
 void multiply(const Product& p, int64_t streams, const Context& context) {
   const Queue queue = queue_of(context);
   const auto enqueue = [&](const Product& part, cudaStream_t stream) {
-    execute(part, choose_plan(part, queue.card), context.scratch,
-            {queue.context, queue.card, stream});
+    const bool is_aside = stream != queue.stream;
+    // GEMVs that each filled the card would run in turn, with nothing to hide their ends.
+    Card share = queue.card;
+    if (is_aside && p.m == 1 && !p.batch_invariant)
+      share.sm_count = ceil_div(share.sm_count, std::min({streams, p.slices, kMaxSideStreams}));
+    const Plan plan = *choose_plan(part, share, !is_aside);
+    execute(part, plan, context, {queue.context, queue.card, stream});
   };
   if (p.grouped) {
     if (const Product rest = reachable_rows(p, queue.stream); rest.m > 0)
@@ -130,7 +146,6 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
   if (streams == 0) return enqueue(p, queue.stream);
   // Side streams belong to the primary context, and would escape another's share of the card.
   if (!is_in_primary_context(context.device, queue.stream)) return enqueue_each_slice();
-  constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues
   spread_slices(p, std::min(streams, kMaxSideStreams), open_device(context.device).side_streams,
                 queue.stream, enqueue);
 }
@@ -145,6 +160,13 @@ void dequantize(const Dequantization& problem, const Context& context) {
 
 void attend(const Attention& problem, const Context& context) {
   launch_attention(problem, context.scratch, queue_of(context));
+}
+
+bool multiply_fp8_weights(const Product& p, const Context& context) {
+  const Queue queue = queue_of(context);
+  const std::optional<Plan> plan = choose_plan(p, queue.card);
+  if (plan) execute(p, *plan, context, queue);
+  return plan.has_value();
 }
 
 bool apply_experts(const ExpertLayer& layer, const Context& context) {

@@ -11,6 +11,7 @@ struct Context {
   int device;    // the caller has made it current
   void* stream;  // a cudaStream_t
   Scratch& scratch;
+  Matmul& matmul;
 };
 
 // With `streams` above zero, the slices run on up to that many side streams.
@@ -19,7 +20,8 @@ void quantize(const Quantization& problem, const Context& context);
 void dequantize(const Dequantization& problem, const Context& context);
 void attend(const Attention& problem, const Context& context);
 
-// Returns false, having done nothing, if it has no kernels for the layer.
+// These return false, having done nothing, if they have no kernels for the problem.
+bool multiply_fp8_weights(const Product& product, const Context& context);
 bool apply_experts(const ExpertLayer& layer, const Context& context);
 
 }  // namespace fp4::cuda

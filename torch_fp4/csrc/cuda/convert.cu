@@ -106,15 +106,16 @@ __global__ void __launch_bounds__(kThreads)
     widen_kernel(const __grid_constant__ Product p, Cells cells, uint4* out) {
   cells.visit([&](int64_t slice, int64_t token, int64_t cell) {
     const int64_t first_k = cell * kPiece;
-    Pair pairs[kPiece / 2];
-    load_activations<kFormat, kSource>(p, slice, token, first_k, 0, pairs);
-    uint4* piece = out + (((slice * p.m + token) * p.k + first_k) >> 3);
+#pragma unroll 1
+    for (int part = 0; part < x_parts(p); ++part) {
+      Pair pairs[kPiece / 2];
+      load_activations<kFormat, kSource>(p, slice, token, first_k, part, pairs);
+      uint4* piece = out + ((((part * cells.slices + slice) * p.m + token) * p.k + first_k) >> 3);
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      if (first_k + 8 * word == p.k) break;
-      const Pair* v = pairs + 4 * word;  // from word order back to memory order
-      piece[word] = {permute_bytes(v[0], v[1], 0x5410), permute_bytes(v[2], v[3], 0x5410),
-                     permute_bytes(v[0], v[1], 0x7632), permute_bytes(v[2], v[3], 0x7632)};
+      for (int word = 0; word < 4; ++word) {
+        if (first_k + 8 * word == p.k) break;
+        piece[word] = to_memory_order(pairs + 4 * word);
+      }
     }
   });
 }
@@ -156,11 +157,11 @@ Product widen_x(const Product& p, Scratch& scratch, const Queue& queue) {
   wide.x.dtype = Dtype::bfloat16;
   wide.x.row_stride = 2 * p.k;
   wide.x.slice_stride = p.m * wide.x.row_stride;
-  void* data = scratch.allocate(p.slices * wide.x.slice_stride);
+  void* data = scratch.allocate(x_parts(p) * p.slices * wide.x.slice_stride);
   wide.x.data = static_cast<const uint8_t*>(data);
   const Cells cells = {p.slices, p.m, ceil_div(p.k, kPiece)};
   with_format_and_source(p, [&](auto format, auto source) {
-    if constexpr (source() != Source::bfloat16 && source() != Source::wide)
+    if constexpr (!is_direct(source()))
       launch<widen_kernel<format(), source()>>(queue, cells.grid(), p, cells,
                                                static_cast<uint4*>(data));
   });

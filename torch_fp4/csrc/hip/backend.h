@@ -10,6 +10,7 @@ struct Context {
   int device;    // current already
   void* stream;  // a hipStream_t
   Scratch& scratch;
+  Matmul& matmul;
 };
 
 void multiply(const Product& product, int64_t streams, const Context& context);

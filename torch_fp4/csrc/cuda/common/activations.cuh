@@ -1,6 +1,7 @@
 // Converts every kind of x to bfloat16 with no loss. A packed FP4, quantised or FP8 value fits in
 // one bfloat16. A float16 value is the sum of two bfloat16 values, called its parts, and a float32
-// value is the sum of three. A kernel multiplies each part in turn.
+// value is the sum of three. A kernel multiplies each part in turn. With NVFP4, float16 x stays as
+// it is.
 #pragma once
 
 #include "cuda/common/encode.cuh"
@@ -26,6 +27,11 @@ FP4_DEVICE uint32_t bfloat16_part(const FloatPiece<kDtype, kElements>& x, int i,
 FP4_DEVICE uint4 to_word_order(uint4 x) {
   return {permute_bytes(x.x, x.z, 0x5410), permute_bytes(x.x, x.z, 0x7632),
           permute_bytes(x.y, x.w, 0x5410), permute_bytes(x.y, x.w, 0x7632)};
+}
+
+FP4_DEVICE uint4 to_memory_order(const Pair* v) {
+  return {permute_bytes(v[0], v[1], 0x5410), permute_bytes(v[2], v[3], 0x5410),
+          permute_bytes(v[0], v[1], 0x7632), permute_bytes(v[2], v[3], 0x7632)};
 }
 
 template <Dtype kDtype, int kElements>
@@ -62,7 +68,7 @@ template <Format kFormat, Source kSource>
 FP4_DEVICE void load_activations(const Product& p, int64_t slice, int64_t token, int64_t first_k,
                                  int part, Pair (&pairs)[kPiece / 2]) {
   const uint8_t* row = p.x.data + slice * p.x.slice_stride + token * p.x.row_stride;
-  if constexpr (kSource == Source::bfloat16) {
+  if constexpr (is_direct(kSource)) {
     to_word_order(FloatPiece<Dtype::bfloat16>(row, first_k, p.k), 0, pairs);
   } else if constexpr (kSource == Source::rounded) {
     FloatPiece<Dtype::bfloat16> x(row, first_k, p.k);
@@ -113,6 +119,8 @@ void with_format_and_source(const Product& p, Body body) {
   const Source source = source_of(p);
   if (source == Source::rounded)
     return body(Constant<Format::mxfp4>(), Constant<Source::rounded>());
+  if (source == Source::float16)
+    return body(Constant<Format::nvfp4>(), Constant<Source::float16>());
   with_format(p.format, [&](auto format) {
     with_constant<Source::bfloat16, Source::narrow, Source::quantized, Source::wide>(
         source, [&](auto constant) { body(format, constant); });

@@ -122,6 +122,11 @@ class FragmentStore {
         terms_{{p, group.slice, first_row}, {p, group.slice, first_row + 1}},
         first_token_scale_(kScalesTokens ? p.x.global_scale.at(group.slice, 0) : 1) {}
 
+  FP4_DEVICE void move_down(int rows) {
+    row_ += rows;
+    terms_[0] = {p_, group_.slice, row_}, terms_[1] = {p_, group_.slice, row_ + 1};
+  }
+
   // sums[i] is mma's fragment for the tokens `first_token + 8 * i` and the one after, for i below
   // `count`. It overwrites `sums`. The whole warp must call it.
   template <int kCount>

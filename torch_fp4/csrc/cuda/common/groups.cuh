@@ -96,4 +96,23 @@ class TokenTiles {
   int first_slice_ = 0, rows_before_ = 0, tiles_before_ = 0;
 };
 
+// Where a thread is, in a grid with a block for each tile.
+struct GridPlace {
+  int64_t token_tile, token_tiles, row_tile, row_tiles, thread, threads;
+};
+
+// Such a grid is sized for the worst routing. Spare blocks zero the rows past the last group, and
+// return false.
+template <int kTokens, class Index>
+FP4_DEVICE bool find_group(const Product& p, const GridPlace& at, Group& group,
+                           Index& first_token) {
+  wait_for_previous_kernel();
+  TokenTiles tiles(p, log2_of(kTokens));
+  if (int first; tiles.find(at.token_tile, group, first)) return first_token = first, true;
+  const int64_t used = tiles.count(), block = (at.token_tile - used) * at.row_tiles + at.row_tile;
+  tiles.zero_rest(block * at.threads + at.thread,
+                  (at.token_tiles - used) * at.row_tiles * at.threads);
+  return false;
+}
+
 }  // namespace fp4::cuda

@@ -20,6 +20,12 @@ struct Queue {
   cudaStream_t stream;
 };
 
+#define FP4_X
+inline int knob(const char* name, int usual) {
+  const char* text = getenv(name);
+  return text ? atoi(text) : usual;
+}
+
 struct Grid {
   dim3 blocks;
   dim3 threads;
@@ -75,6 +81,14 @@ void with_constant(decltype(kFirst) value, Body body) {
 template <class Body>
 void with_format(Format format, Body body) {
   with_constant<Format::nvfp4, Format::mxfp4>(format, body);
+}
+
+// Calls `body` with the format and the type that its weights are unpacked to.
+template <class Body>
+void with_operand_types(const Product& p, Body body) {
+  if (source_of(p) == Source::float16)
+    return body(Constant<Format::nvfp4>(), Constant<Dtype::float16>());
+  with_format(p.format, [&](auto format) { body(format, Constant<Dtype::bfloat16>()); });
 }
 
 template <class Body>

@@ -26,6 +26,10 @@ namespace fp4::cuda {
 // From decode_word's order and bfloat16.
 FP4_DEVICE void to_float16_in_memory_order(Pair (&pairs)[kPiece / 2]);
 
+// NVFP4 as float16, in memory order and with no correction left for the epilogue.
+FP4_DEVICE Pair decode_scales_natively(uint32_t bytes);
+FP4_DEVICE void decode_word_natively(uint32_t word, Pair scale, Pair* pairs);
+
 // `multiply_piece` for NVFP4, in about half the instructions.
 FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pair (&x)[kPiece / 2],
                                           float (&sums)[4]);
@@ -52,21 +56,31 @@ FP4_DEVICE void to_float16_in_memory_order(Pair (&pairs)[kPiece / 2]) {
   }
 }
 
+FP4_DEVICE Pair decode_scales_natively(uint32_t bytes) {
+  return as_pair(__half2(__nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3)));
+}
+
+FP4_DEVICE void decode_word_natively(uint32_t word, Pair scale, Pair* pairs) {
+#pragma unroll
+  for (int byte = 0; byte < 4; ++byte) {
+    const __half2 codes = __nv_cvt_fp4x2_to_halfraw2(word >> 8 * byte, __NV_E2M1);
+    pairs[byte] = multiply_pairs<Dtype::float16>(as_pair(codes), scale);
+  }
+}
+
 FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pair (&x)[kPiece / 2],
                                           float (&sums)[4]) {
-  const auto decode = [&](int row, int byte) {
-    const __half2 scales = __nv_cvt_fp8x2_to_halfraw2(rows[row].scales, __NV_E4M3);
-    const __half2 codes =
-        __nv_cvt_fp4x2_to_halfraw2(rows[row].words[byte / 4] >> byte % 4 * 8, __NV_E2M1);
-    return bit_cast<Pair>(__hmul2_rn(codes, byte < 8 ? __low2half2(scales) : __high2half2(scales)));
-  };
 #pragma unroll
-  for (int byte = 0; byte < kPiece / 2; byte += 2) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(decode(0, byte)), "r"(decode(1, byte)), "r"(decode(0, byte + 1)),
-          "r"(decode(1, byte + 1)), "r"(x[byte]), "r"(x[byte + 1]));
+  for (int word = 0; word < 4; ++word) {
+    Pair w[2][4];
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      decode_word_natively(rows[row].words[word],
+                           broadcast_half(decode_scales_natively(rows[row].scales), word / 2),
+                           w[row]);
+#pragma unroll
+    for (int pair = 0; pair < 4; pair += 2)
+      mma<Dtype::float16>(sums, w[0] + pair, w[1] + pair, x + 4 * word + pair);
   }
 }
 

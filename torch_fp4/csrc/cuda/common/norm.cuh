@@ -10,11 +10,11 @@ namespace fp4::cuda {
 template <Dtype kDtype>
 using Eight = FloatPiece<kDtype, 8>;
 
-template <Dtype kDtype>
-FP4_DEVICE float sum_of_squares(const Eight<kDtype>& x) {
+template <Dtype kDtype, int kElements>
+FP4_DEVICE float sum_of_squares(const FloatPiece<kDtype, kElements>& x) {
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) sum = fmaf(x[i], x[i], sum);
+  for (int i = 0; i < kElements; ++i) sum = fmaf(x[i], x[i], sum);
   return sum;
 }
 
@@ -52,11 +52,11 @@ class BlockNorm {
   int warps_;
 };
 
-template <Dtype kDtype, Dtype kWeightDtype>
-FP4_DEVICE Eight<kDtype> normalize(const Norm& norm, const Eight<kDtype>& x, float factor,
-                                   const Eight<kWeightDtype>& weight) {
+template <Dtype kDtype, Dtype kWeightDtype, int kElements>
+FP4_DEVICE auto normalize(const Norm& norm, const FloatPiece<kDtype, kElements>& x, float factor,
+                          const FloatPiece<kWeightDtype, kElements>& weight) {
   const auto at = [&](int i) { return norm(x[i], factor, weight[i]); };
-  Eight<kDtype> result;
+  FloatPiece<kDtype, kElements> result;
 #pragma unroll
   for (int i = 0; i < result.kWords; ++i) {
     result.words[i] = kDtype == Dtype::float32 ? __float_as_uint(at(i))

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include <cstdint>
+
+#include "core/formats.h"
 
 #define FP4_DEVICE __device__ __forceinline__
 
@@ -154,6 +157,23 @@ FP4_DEVICE void store_shared(uint32_t address, const float (&v)[4]) {
                               __float_as_uint(v[3])});
 }
 
+// An asynchronous copy of 16 bytes to shared memory. With `present` false it reads nothing.
+FP4_DEVICE void copy_chunk_or_zeros(uint32_t to, const void* from, bool present) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(to),
+      "l"(from), "r"(int(present))
+      : "memory");
+}
+
+FP4_DEVICE void commit_chunks() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are still on their way.
+template <int kPending>
+FP4_DEVICE void wait_for_chunk_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Tells the compiler that all lanes hold the same value, so that it can use the uniform registers.
 FP4_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
@@ -213,7 +233,7 @@ FP4_DEVICE float min_or_nan(float a, float b) {
   return a;
 }
 
-// Two bfloat16 values in a register.
+// Two bfloat16 values in a register, or two float16 values where a template argument says so.
 using Pair = uint32_t;
 constexpr Pair kPairSigns = 0x80008000;
 
@@ -221,10 +241,16 @@ FP4_DEVICE __nv_bfloat162 as_bfloat162(Pair pair) {
   return reinterpret_cast<const __nv_bfloat162&>(pair);
 }
 FP4_DEVICE Pair as_pair(__nv_bfloat162 value) { return reinterpret_cast<const Pair&>(value); }
+FP4_DEVICE __half2 as_half2(Pair pair) { return reinterpret_cast<const __half2&>(pair); }
+FP4_DEVICE Pair as_pair(__half2 value) { return reinterpret_cast<const Pair&>(value); }
+template <Dtype kType = Dtype::bfloat16>
 FP4_DEVICE Pair multiply_pairs(Pair a, Pair b) {
+  if (kType == Dtype::float16) return as_pair(__hmul2_rn(as_half2(a), as_half2(b)));
   return as_pair(__hmul2_rn(as_bfloat162(a), as_bfloat162(b)));
 }
+template <Dtype kType = Dtype::bfloat16>
 FP4_DEVICE Pair multiply_add_pairs(Pair a, Pair b, Pair c) {
+  if (kType == Dtype::float16) return as_pair(__hfma2(as_half2(a), as_half2(b), as_half2(c)));
   return as_pair(__hfma2(as_bfloat162(a), as_bfloat162(b), as_bfloat162(c)));
 }
 // NaN if either is. The results' signs mean nothing.
@@ -249,19 +275,29 @@ FP4_DEVICE Pair raise_magnitudes(Pair pair, Pair least) {
 FP4_DEVICE Pair broadcast_half(Pair pair, int half) {
   return as_pair(half ? __high2bfloat162(as_bfloat162(pair)) : __low2bfloat162(as_bfloat162(pair)));
 }
+template <Dtype kType = Dtype::bfloat16>
 FP4_DEVICE constexpr Pair power_of_two_pair(int exponent) {
-  return uint32_t(exponent + 127) * 0x00800080;
+  return kType == Dtype::float16 ? uint32_t(exponent + 15) * 0x04000400
+                                 : uint32_t(exponent + 127) * 0x00800080;
 }
 
 // sums[16x8] += a[16x16] * b[16x8]. Lane 4g + t holds four k of a's rows g and g + 8 and the
 // same four of b's column g, and receives rows g and g + 8 of columns 2t and 2t + 1.
+template <Dtype kType>
 FP4_DEVICE void mma(float (&sums)[4], const Pair* upper_row, const Pair* lower_row,
                     const Pair* column) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(upper_row[0]), "r"(lower_row[0]), "r"(upper_row[1]), "r"(lower_row[1]), "r"(column[0]),
-        "r"(column[1]));
+#define FP4_MMA(types)                                                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                                               \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+      : "r"(upper_row[0]), "r"(lower_row[0]), "r"(upper_row[1]), "r"(lower_row[1]), "r"(column[0]), \
+        "r"(column[1]))
+  if constexpr (kType == Dtype::float16) {
+    FP4_MMA("f16.f16");
+  } else {
+    FP4_MMA("bf16.bf16");
+  }
+#undef FP4_MMA
 }
 
 }  // namespace fp4::cuda

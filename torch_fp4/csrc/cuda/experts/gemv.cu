@@ -152,18 +152,18 @@ FP4_DEVICE FloatPiece<Dtype::bfloat16> load_piece(const uint8_t* piece, bool pre
   return load_staggered([&](int byte) { return load_or_zeros(present, piece + byte); });
 }
 
-template <Dtype kDtype>
+template <Dtype kDtype, int kParts>
 FP4_DEVICE void split_piece(const FloatPiece<Dtype::bfloat16>& bits,
-                            Pair (&x)[kExpertsParts<kDtype>][kPiece / 2]) {
+                            Pair (&x)[kParts][kPiece / 2]) {
 #pragma unroll
-  for (int part = 0; part < kExpertsParts<kDtype>; ++part)
+  for (int part = 0; part < kParts; ++part)
     to_word_order(bit_cast<FloatPiece<kDtype>>(bits), part, x[part]);
 }
 
 template <Format kFormat, Dtype kDtype, bool kIsFirst>
-__global__ void __maxnreg__(64 * kExpertsParts<kDtype>)
+__global__ void __maxnreg__((64 * kExpertsParts<kFormat, kDtype>))
     gemv_kernel(const __grid_constant__ Parameters in) {
-  constexpr int kParts = kExpertsParts<kDtype>;
+  constexpr int kParts = kExpertsParts<kFormat, kDtype>;
   extern __shared__ float2 partial_sums[];
   const Projection& projection = in.projection;
   const Product& p = projection.p;
@@ -209,7 +209,7 @@ __global__ void __maxnreg__(64 * kExpertsParts<kDtype>)
     let_next_kernel_start();
     bits = load_piece(own_x, works && expert >= 0);
   }
-  split_piece<kDtype>(bits, x);
+  split_piece<kExpertsSplitAs<kFormat, kDtype>>(bits, x);
 
   // Of a quad, this lane receives the diagonal's elements.
   const bool holds_sums = threadIdx.x % 4 == lane() / 8 && group < in.groups;
@@ -221,7 +221,7 @@ __global__ void __maxnreg__(64 * kExpertsParts<kDtype>)
       if (i > 0 && round + i * in.groups >= pairs) break;
       const int pair = begin + round + i * in.groups;
       float sums[kParts][4] = {};
-      multiply_piece<kFormat>(rows[i], x, sums);
+      multiply_piece<kFormat, kExpertsOperands<kFormat, kDtype>>(rows[i], x, sums);
       w.load(pair + kPairsInFlight * in.groups, rows[i]);
 #pragma unroll
       for (int j = 0; j < 4 * (kParts - 1); ++j) sums[0][j] += sums[kParts - 1][j];
@@ -245,7 +245,7 @@ void launch_experts_gemv(const Projection& projection, const Queue& queue) {
   const int columns = routing.count / assignments, pairs = p.n / 2;
 
   // Small blocks make room for the next kernel early, but that helps only in the first projection.
-  const int sm_threads = 1024 / bfloat16_parts(p), group_threads = 4 * quads;
+  const int sm_threads = 1024 / x_parts(p), group_threads = 4 * quads;
   const int most_groups = projection.is_first() ? ceil_div(224, group_threads)
                                                 : std::max(sm_threads / 2 / group_threads, 1);
   const int most_threads = round_up(most_groups * group_threads, kWarpSize);

@@ -8,10 +8,11 @@
 namespace fp4::cuda {
 namespace {
 
-// One allocation, which every chunk uses again.
+// Every chunk uses it again.
 struct Workspace {
   SortedRouting sorted;
   uint8_t *intermediate, *results = nullptr;
+  void* fp8_pass = nullptr;
 
   Workspace(const ExpertLayer& layer, const ExpertsPlan& plan, Scratch& scratch) {
     const int64_t rows = plan.chunk_tokens * layer.top_k;
@@ -27,6 +28,9 @@ struct Workspace {
     sorted.token_of_row = reinterpret_cast<int*>(sorted.tiles + rows);
     sorted.row_of_assignment = sorted.token_of_row + rows;
     sorted.tile_count = sorted.row_of_assignment + rows;
+    if (plan.kernel == ExpertsKernel::lossy)
+      fp8_pass = scratch.allocate(
+          std::max(fp8_pass_bytes(layer.gate_up, rows), fp8_pass_bytes(layer.down, rows)));
   }
 };
 
@@ -71,8 +75,11 @@ void run_chunk(const ExpertLayer& layer, const ExpertsPlan& plan, const Workspac
     launch_experts_stream(down, plan.down_k_split, queue);
   } else {
 #ifdef FP4_WITH_SM90
-    launch_experts_wgmma(gate_up, queue);
-    launch_experts_wgmma(down, queue);
+    for (const Projection* projection : {&gate_up, &down}) {
+      plan.kernel == ExpertsKernel::lossy
+          ? launch_experts_lossy(*projection, workspace.fp8_pass, queue)
+          : launch_experts_wgmma(*projection, queue);
+    }
 #else
     throw std::logic_error("torch_fp4: the plan names a kernel that was not built");
 #endif

@@ -7,9 +7,15 @@
 
 namespace fp4::cuda {
 
-// float16 tokens are multiplied as the sum of two bfloat16 parts.
-template <Dtype kDtype>
-constexpr int kExpertsParts = kDtype == Dtype::float16 ? 2 : 1;
+// MXFP4 is unpacked only to bfloat16, and multiplies float16 tokens as the sum of two such parts.
+template <Format kFormat, Dtype kDtype>
+constexpr Dtype kExpertsOperands = kFormat == Format::nvfp4 ? kDtype : Dtype::bfloat16;
+template <Format kFormat, Dtype kDtype>
+constexpr int kExpertsParts = kExpertsOperands<kFormat, kDtype> == kDtype ? 1 : 2;
+
+// The type as which `to_word_order` must see x. Of a value with one part it only moves the bits.
+template <Format kFormat, Dtype kDtype>
+constexpr Dtype kExpertsSplitAs = kExpertsParts<kFormat, kDtype> == 1 ? Dtype::bfloat16 : kDtype;
 
 // `p.out` has a row for each assignment, and so has `p.x` in the down projection. In the first
 // projection `p.x` has a row for each token, and the kernel gathers them.

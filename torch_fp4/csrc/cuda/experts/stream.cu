@@ -153,9 +153,9 @@ class WeightStream {
   PackedRow rows_[2];
 };
 
-// Writes the tokens in decode_word's order, with word w of a quad's four pieces side by side. For
-// float16, the first parts of all tokens come before the second parts.
-template <Dtype kDtype>
+// Writes the tokens in decode_word's order, with word w of a quad's four pieces side by side. The
+// first parts of all tokens come before any second parts.
+template <Format kFormat, Dtype kDtype>
 FP4_DEVICE void gather_tokens(const Parameters& in, const SortedTile& tile, uint8_t* to) {
   constexpr int kInFlight = 7;
   const Product& p = in.projection.p;
@@ -166,7 +166,7 @@ FP4_DEVICE void gather_tokens(const Parameters& in, const SortedTile& tile, uint
   const int own_chunk = threadIdx.x / 16 * 16 + threadIdx.x % 4 * 4 + threadIdx.x / 4 % 4;
 #pragma unroll 1
   for (int first = team() * blockDim.y + member(); first < end; first += kInFlight * warps) {
-    FloatPiece<kDtype, 8> eights[kInFlight];
+    FloatPiece<kExpertsSplitAs<kFormat, kDtype>, 8> eights[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       uint32_t token = first + i * warps;
@@ -181,7 +181,7 @@ FP4_DEVICE void gather_tokens(const Parameters& in, const SortedTile& tile, uint
       const uint32_t chunk = in.steps.peel(token) * kWarpSize + own_chunk;
       if (token >= tile.rows) break;
 #pragma unroll
-      for (int part = 0; part < kExpertsParts<kDtype>; ++part) {
+      for (int part = 0; part < kExpertsParts<kFormat, kDtype>; ++part) {
         Pair pairs[4];
         to_word_order(eights[i], part, pairs);
         reinterpret_cast<uint4*>(to + (part * tile.rows + token) * in.token_bytes)[chunk] = {
@@ -192,7 +192,7 @@ FP4_DEVICE void gather_tokens(const Parameters& in, const SortedTile& tile, uint
 }
 
 // Columns past the tile's tokens repeat the last, and their sums are dropped.
-template <Format kFormat, int kCount>
+template <Format kFormat, Dtype kType, int kCount>
 FP4_DEVICE void multiply_step(const Step& w, int step, const uint4* const (&tokens)[kCount],
                               float (&sums)[kCount][4]) {
 #pragma unroll
@@ -204,7 +204,7 @@ FP4_DEVICE void multiply_step(const Step& w, int step, const uint4* const (&toke
 #pragma unroll
       for (int j = 0; j < 4; ++j) x[i / 4][i % 4 * 4 + j] = (&v.x)[j];
     }
-    multiply_piece<kFormat>(w.pieces[piece], x, sums);
+    multiply_piece<kFormat, kType>(w.pieces[piece], x, sums);
   }
 }
 
@@ -234,7 +234,7 @@ FP4_DEVICE void add_team(float (&sums)[kCount][4], float4* buffer, bool receives
 template <Format kFormat, Dtype kDtype, int kCount>
 FP4_DEVICE void multiply_run(const Parameters& in, const Run& run, WeightStream<kFormat>& stream,
                              Step& first, uint8_t* shared) {
-  constexpr int kResults = kCount / kExpertsParts<kDtype>;
+  constexpr int kResults = kCount / kExpertsParts<kFormat, kDtype>;
   const Product& p = in.projection.p;
   const int count = run.tokens.rows, quad = threadIdx.x / 4, first_token = threadIdx.x % 4 * 2;
   const uint4* tokens[kCount];
@@ -256,7 +256,7 @@ FP4_DEVICE void multiply_run(const Parameters& in, const Run& run, WeightStream<
     const bool ends_tile = stream.ends_tile(), finishes = stream.finishes_tile();
     stream.advance();
     stream.load(next);
-    multiply_step<kFormat>(now, step, tokens, sums);
+    multiply_step<kFormat, kExpertsOperands<kFormat, kDtype>>(now, step, tokens, sums);
     if (!ends_tile) return;
 
     float results[kResults][4];
@@ -303,10 +303,10 @@ __global__ void __maxnreg__(kMostRegisters) stream_kernel(const __grid_constant_
     stream.load(first);
     wait_for_previous_kernel();
     __syncthreads();
-    gather_tokens<kDtype>(in, run.tokens, shared + in.partial_sums_bytes);
+    gather_tokens<kFormat, kDtype>(in, run.tokens, shared + in.partial_sums_bytes);
     __syncthreads();
-    if (kDtype == Dtype::bfloat16 && run.tokens.rows <= 8) {
-      multiply_run<kFormat, kDtype, kExpertsParts<kDtype>>(in, run, stream, first, shared);
+    if (kExpertsParts<kFormat, kDtype> == 1 && run.tokens.rows <= 8) {
+      multiply_run<kFormat, kDtype, kExpertsParts<kFormat, kDtype>>(in, run, stream, first, shared);
     } else {
       multiply_run<kFormat, kDtype, 2>(in, run, stream, first, shared);
     }
@@ -327,7 +327,7 @@ void launch_experts_stream(const Projection& projection, int k_split, const Queu
                          uint32_t(next_tile * p.w.row_stride),
                          uint32_t(next_tile * p.w.scales.row_stride),
                          projection};
-  const int columns = projection.routing.tile_tokens * bfloat16_parts(p);
+  const int columns = projection.routing.tile_tokens * x_parts(p);
   const Grid grid = {dim3(queue.card.sm_count), dim3(kWarpSize, k_split, teams),
                      in.partial_sums_bytes + columns * in.token_bytes};
   with_experts_types(p, [&](auto format, auto dtype) {

@@ -12,19 +12,23 @@ struct Architecture {
   int sm_count;
   int memory_gb_per_s;
   int tensor_tflops;  // dense bfloat16, with float32 accumulators
+  int mma_tflops;     // the part of that which mma.sync reaches
+  int shared_kb;      // of a multiprocessor
+  int l2_mb;
 
   constexpr double bytes_per_sm_us() const { return 1e3 * memory_gb_per_s / sm_count; }
+  constexpr double mma_flops_per_sm_us() const { return 1e6 * mma_tflops / sm_count; }
   constexpr double flops_per_sm_us() const { return 1e6 * tensor_tflops / sm_count; }
 };
 
-// Only Hopper has been measured.
+// Only Hopper has been measured. The B200's mma.sync is taken to be as fast as Hopper's.
 inline constexpr Architecture kArchitectures[] = {
-    {80, 108, 2039, 312},    // A100 80GB
-    {86, 82, 936, 71},       // RTX 3090
-    {89, 128, 1008, 165},    // RTX 4090
-    {90, 132, 3350, 989},    // H100 SXM
-    {100, 148, 8000, 2250},  // B200
-    {120, 170, 1792, 210},   // RTX 5090
+    {80, 108, 2039, 312, 312, 164, 40},     // A100 80GB
+    {86, 82, 936, 71, 71, 100, 6},          // RTX 3090
+    {89, 128, 1008, 165, 165, 100, 72},     // RTX 4090
+    {90, 132, 3350, 989, 640, 228, 50},     // H100 SXM
+    {100, 148, 8000, 2250, 720, 228, 126},  // B200
+    {120, 170, 1792, 210, 210, 100, 96},    // RTX 5090
 };
 
 // A capability that is not listed gets the nearest older one.

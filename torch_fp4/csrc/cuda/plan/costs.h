@@ -12,15 +12,20 @@ struct Costs {
   double whole_rows_factor = 0.92;  // memory is faster when whole rows are read in order
   double unfilled_tiles_per_group = 0.45;
 
+  // A pass that copies the operands into aligned rows.
+  double w_pass_start_us = 2;
+  double w_pass_factor = 1.2;         // over the time to move its bytes at the published bandwidth
+  double w_pass_cached_factor = 0.5;  // the same if the copy stays in L2
+
   // A first pass over x. Rates are for a million elements.
   double x_pass_start_us = 1.2;
   double x_pass_nvfp4_us = 0.67;
   double x_pass_rate_us = 1.3;
   double x_pass_crowded_rate_us = 90;  // on one multiprocessor
   double x_pass_crowded_most_us = 5.5;
-  double fp8_pass_start_us = 3.5;
-  double fp8_pass_rate_us = 1.7;
-  double fp8_pass_read_factor = 0.36;  // it also goes through the weight's scales
+  double fp8_pass_start_us = 3;
+  double fp8_pass_rate_us = 1.2;
+  double fp8_pass_read_factor = 1.5;  // over the time to read the weight's scales
   double norm_pass_start_us = 1.5;
   double norm_pass_rate_us = 1.3;
 
@@ -51,7 +56,7 @@ struct Costs {
   double mma_load_x_us = 0.081;  // for 8 tokens, as are the next two
   double mma_mxfp4_x_us = 0.17;
   double mma_nvfp4_x_us = 0.57;
-  double mma_tensor_factor = 1.54339;  // over the time at the published rate
+  double mma_tensor_factor = 1;  // over the time at the published rate
   double mma_warp_us = 0.2;
   double mma_lone_stall_factor = 0.98;
   double mma_stall_factor = 0.75;
@@ -59,13 +64,35 @@ struct Costs {
   double mma_ramp_read_factor = 0.5;
   double mma_ramp_most_us = 1.5;
 
+  // Times are for one pipeline stage of a block, but for the ends.
+  double async_start_us = 1.5;
+  double async_grouped_start_us = 3;
+  double async_wave_us = 1;
+  double async_unpack_us = 0.11;  // for 64 rows
+  double async_load_x_us = 0.02;  // for 8 tokens
+  double async_tensor_factor = 1.05;
+  double async_contention_factor = 0.3;
+  double async_stall_us = 0.15;
+  double async_latency_us = 1;
+  double async_read_factor = 1;
+  double async_store_us = 0.06;  // for a thousand results
+  double finish_start_us = 2;
+  double finish_rate_us = 1;  // for a million terms
+
+  double matmul_start_us = 10;  // for each slab and chunk
+  double matmul_tensor_factor = 1.4;
+  double matmul_pass_factor = 1.1;
+
   // Unpacking and tensor times are for one pipeline stage of 64 rows.
   double wgmma_start_us = 0.4;
   double wgmma_unpack_us = 0.14;
   double wgmma_fp8_unpack_us = 0.13;
+  double wgmma_nvfp4_table_us = 0.04;
+  double wgmma_w8_unpack_us = 0.2;
   double wgmma_direct_unpack_us = 0.18;
   double wgmma_direct_short_unpack_us = 0.195;  // two warpgroups cannot hide its loads
   double wgmma_tensor_factor = 0.960333;        // over the time at the published rate
+  double wgmma_promotion_factor = 1.1;  // wgmma_fp8 pauses to add up in float32
   double wgmma_contention_factor = 0.46;  // tensor cores and unpacking share the register file
   double wgmma_copy_kb_us = 0.009;
   double wgmma_wave_us = 1.6;

@@ -28,6 +28,7 @@ struct Search {
 struct Descriptor {
   const char* name;
   bool needs_hopper = false;
+  bool takes_fp4_weights = true, takes_fp8_weights = false;
   // The order of a sum follows from the kernel and from how k is split, but not from the tile.
   // Kernels that have this choose the first two by the weight alone, when asked to.
   bool has_batch_invariance = false;
@@ -36,13 +37,14 @@ struct Descriptor {
   double (*estimate_us)(const Product&, const Plan&, const Card&, const Costs&);
 
   bool runs_on(const Card& card) const { return !needs_hopper || card.has_wgmma(); }
+  bool takes(bool fp8_weights) const { return fp8_weights ? takes_fp8_weights : takes_fp4_weights; }
 };
 
-extern const Descriptor kGemv, kTiny, kMma, kSkinny, kWgmma, kWgmmaDirect, kWgmmaFp8;
+extern const Descriptor kGemv, kTiny, kMma, kMmaAsync, kSkinny, kWgmma, kWgmmaDirect, kWgmmaFp8, kWgmmaLossy, kWgmmaW8, kMatmul;
 
 // In the order of `Kernel`.
-inline constexpr const Descriptor* kDescriptors[] = {&kGemv,  &kTiny,        &kMma,     &kSkinny,
-                                                     &kWgmma, &kWgmmaDirect, &kWgmmaFp8};
+inline constexpr const Descriptor* kDescriptors[] = {&kGemv,  &kTiny,        &kMma, &kMmaAsync, &kSkinny,
+                                                     &kWgmma, &kWgmmaDirect, &kWgmmaFp8, &kWgmmaLossy, &kWgmmaW8, &kMatmul};
 
 inline const Descriptor& descriptor_of(Kernel kernel) { return *kDescriptors[int(kernel)]; }
 
@@ -58,7 +60,7 @@ inline bool is_plain(const Product& p) {
 
 // TMA also needs rows that do not overlap.
 inline bool tma_reads_w(const Product& p) {
-  return is_plain(p) && (p.n == 1 || p.w.row_stride >= p.k / 2);
+  return is_plain(p) && (p.n == 1 || p.w.row_stride >= p.k * bits_per_element(p.w.dtype) / 8);
 }
 inline bool tma_reads_x(const Product& p) { return p.m == 1 || p.x.row_stride >= 2 * p.k; }
 

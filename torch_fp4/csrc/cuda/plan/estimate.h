@@ -29,10 +29,17 @@ inline double expected_token_tiles(const Product& p, int64_t tokens, Tile tile, 
   return std::max(groups, double(tokens) / tile.tokens + c.unfilled_tiles_per_group * groups);
 }
 
+// At the published bandwidth.
+inline double memory_us(double bytes, const Card& card) {
+  return bytes / (card.architecture.bytes_per_sm_us() * card.sm_count);
+}
+
+inline double weight_bytes(const Product& p) {
+  return active_slices(p) * p.n * p.k * (has_fp8_weights(p) ? 1 : 0.5 + 1.0 / block_size(p.format));
+}
+
 inline double weight_read_us(const Product& p, const Card& card, const Costs& c) {
-  const double per_weight = 0.5 + 1.0 / block_size(p.format);
-  const double bytes = active_slices(p) * p.n * p.k * per_weight;
-  return c.read_factor * bytes / (card.architecture.bytes_per_sm_us() * card.sm_count);
+  return c.read_factor * memory_us(weight_bytes(p), card);
 }
 
 // For a kernel that reads whole rows in order, `reads` times in all slices together.
@@ -45,11 +52,16 @@ inline double tensor_us(double rows, double tokens, double k, const Card& card) 
   return 2 * rows * tokens * k / card.architecture.flops_per_sm_us();
 }
 
+// The same for mma.sync.
+inline double mma_us(double rows, double tokens, double k, const Card& card) {
+  return 2 * rows * tokens * k / card.architecture.mma_flops_per_sm_us();
+}
+
 // NVFP4 has to divide.
 inline bool quantizes_slowly(const Product& p) { return p.quantize_x && p.format == Format::nvfp4; }
 
 inline double x_millions(const Product& p) {
-  return 1e-6 * slices_of_x(p) * wgmma_token_rows(p) * p.k;
+  return 1e-6 * slices_of_x(p) * p.m * x_parts(p) * p.k;
 }
 
 // A first pass that writes x as bfloat16.

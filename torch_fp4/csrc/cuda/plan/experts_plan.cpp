@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kMostScratchBytes = 500'000'000;
 // Every block of the sort reads all of a chunk's assignments.
 constexpr int64_t kMostChunkAssignments = 65536;
+constexpr int64_t kMostFp8Rows = 1 << 24;  // of all experts; each takes scratch memory
 
 // The kernels load whole pieces, and count in 32 bits within an expert.
 bool is_readable(const Product& p) {
@@ -24,13 +25,30 @@ bool is_readable(const Product& p) {
          std::max(expert_bytes, terms) < INT32_MAX;
 }
 
-int parts_of_x(const ExpertLayer& layer) { return layer.x.dtype == Dtype::float16 ? 2 : 1; }
+int parts_of_x(const ExpertLayer& layer) {
+  return layer.x.dtype == Dtype::float16 && layer.down.format == Format::mxfp4 ? 2 : 1;
+}
+
+// Rounding x takes a pass before each projection, and the first one also reads every scale.
+bool suits_fp8(const ExpertLayer& layer, const Card& card) {
+  const double mean_tokens = double(layer.tokens) * layer.top_k / layer.experts();
+  const int64_t most_rows = layer.experts() * std::max(layer.gate_up.n, layer.down.n);
+  const char* least = getenv("FP4_LEAST");
+  return layer.allows_fp8 && !layer.batch_invariant && card.has_wgmma() &&
+         layer.x.dtype == Dtype::bfloat16 && mean_tokens >= (least ? atoi(least) : 64) &&
+         most_rows <= kMostFp8Rows && std::max(layer.gate_up.k, layer.down.k) <= kLongestFp8Chain;
+}
 
 // Equal chunks. Zero if not even one token fits.
-int chunk_tokens(const ExpertLayer& layer) {
+int chunk_tokens(const ExpertLayer& layer, bool uses_fp8) {
   constexpr int64_t kTableBytes = 32;  // an upper bound, for each assignment
-  const int64_t row_bytes = 2 * (layer.hidden_size() + layer.intermediate_size()) + kTableBytes;
-  const int64_t most = std::min(kMostScratchBytes / row_bytes, kMostChunkAssignments) / layer.top_k;
+  int64_t room = kMostScratchBytes,
+          row_bytes = 2 * (layer.hidden_size() + layer.intermediate_size()) + kTableBytes;
+  if (uses_fp8) {
+    room -= std::max(fp8_pass_bytes(layer.gate_up, 0), fp8_pass_bytes(layer.down, 0));
+    row_bytes += round_up(std::max(layer.gate_up.k, layer.down.k), kWgmmaStageK) + sizeof(float);
+  }
+  const int64_t most = std::min(room / row_bytes, kMostChunkAssignments) / layer.top_k;
   return most ? ceil_div(layer.tokens, ceil_div(layer.tokens, most)) : 0;
 }
 
@@ -78,13 +96,16 @@ int stream_k_split(const Product& p, double experts, const Card& card) {
 }  // namespace
 
 std::optional<ExpertsPlan> plan_experts(const ExpertLayer& layer, const Card& card) {
-  const int chunk = chunk_tokens(layer);
+  const bool uses_fp8 = suits_fp8(layer, card);
+  const int chunk = chunk_tokens(layer, uses_fp8);
   if (chunk == 0 || layer.experts() > kMostExperts || layer.x.dtype == Dtype::float32 ||
       layer.x.row_stride > INT32_MAX || !is_readable(layer.gate_up) || !is_readable(layer.down))
     return std::nullopt;
 
+  if (uses_fp8) return ExpertsPlan{ExpertsKernel::lossy, kExpertsWgmmaTile.tokens, chunk};
+
   // Only the wgmma kernel sums along k in an order that does not depend on the batch.
-  const bool has_wgmma = card.capability == 90 && layer.x.dtype == Dtype::bfloat16;
+  const bool has_wgmma = card.has_wgmma() && parts_of_x(layer) == 1;
   if (!layer.batch_invariant) {
     if (suits_gemv(layer)) return ExpertsPlan{ExpertsKernel::gemv, 1, chunk};
     // The stream kernel unpacks an expert again for each tile of its tokens.

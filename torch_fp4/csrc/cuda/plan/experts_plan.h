@@ -20,7 +20,7 @@ constexpr Tile kExpertsWgmmaTile = {192, 160};
 // The numbers of tokens that a tile can be multiplied with. Each costs the kernel eight registers.
 inline constexpr int kExpertsWidths[] = {48, 96, 128, kExpertsWgmmaTile.tokens};
 
-enum class ExpertsKernel : uint8_t { gemv, stream, wgmma };
+enum class ExpertsKernel : uint8_t { gemv, stream, wgmma, lossy };
 
 struct ExpertsPlan {
   ExpertsKernel kernel;

@@ -9,7 +9,19 @@
 
 namespace fp4::cuda {
 
-enum class Kernel : uint8_t { gemv, tiny, mma, skinny, wgmma, wgmma_direct, wgmma_fp8 };
+enum class Kernel : uint8_t {
+  gemv,
+  tiny,
+  mma,
+  mma_async,
+  skinny,
+  wgmma,
+  wgmma_direct,
+  wgmma_fp8,
+  wgmma_lossy,
+  wgmma_w8,
+  matmul
+};
 
 // The weight rows and tokens that a block works on at a time.
 struct Tile {
@@ -27,10 +39,11 @@ constexpr int kLongestChain = 65536;
 // The kinds of x that a kernel is built for. Conversions that it leaves out cost it no registers.
 enum class Source {
   bfloat16,
+  float16,    // with NVFP4, whose values are exact in that type
   narrow,     // packed or FP8
   rounded,    // bfloat16 for Mxfp4Rounder
   quantized,  // any other float x that is quantised on the way
-  wide,       // float16 or float32, in parts
+  wide,       // float32, or float16 with MXFP4, in parts
 };
 
 constexpr Source source_of(const Product& p) {
@@ -38,9 +51,20 @@ constexpr Source source_of(const Product& p) {
   if (p.quantize_x)
     return is_bfloat16 && p.format == Format::mxfp4 && !p.x.global_scale.data ? Source::rounded
                                                                               : Source::quantized;
+  if (p.x.dtype == Dtype::float16 && p.format == Format::nvfp4) return Source::float16;
   return is_bfloat16                        ? Source::bfloat16
          : bits_per_element(p.x.dtype) <= 8 ? Source::narrow
                                             : Source::wide;
+}
+
+// Whether the tensor cores take it as it is.
+constexpr bool is_direct(Source source) {
+  return source == Source::bfloat16 || source == Source::float16;
+}
+
+// The type of both of the tensor cores' operands.
+constexpr Dtype operand_type(Source source) {
+  return source == Source::float16 ? Dtype::float16 : Dtype::bfloat16;
 }
 
 // Whether its conversion takes many registers.
@@ -48,11 +72,13 @@ constexpr bool is_heavy(Source source) {
   return source == Source::quantized || source == Source::wide;
 }
 
-// How many bfloat16 values hold one element of x exactly.
-constexpr int bfloat16_parts(const Product& p) {
-  if (p.quantize_x) return 1;
-  return p.x.dtype == Dtype::float32 ? 3 : p.x.dtype == Dtype::float16 ? 2 : 1;
+// How many values of the operand type hold one element of x exactly.
+constexpr int x_parts(const Product& p) {
+  return source_of(p) != Source::wide ? 1 : p.x.dtype == Dtype::float32 ? 3 : 2;
 }
+
+constexpr bool has_fp4_x(const Product& p) { return p.quantize_x || p.x.dtype == Dtype::e2m1; }
+constexpr bool has_fp8_weights(const Product& p) { return p.w.dtype == Dtype::e4m3; }
 
 constexpr int log2_of(unsigned power_of_two) { return std::bit_width(power_of_two) - 1; }
 
@@ -74,9 +100,31 @@ inline constexpr Tile kMmaTiles[] = {{16, 8}, {32, 8}, {64, 8}, {32, 16}, {64, 1
 
 // As many as have room for their registers. Zero means that the kernel is not built.
 constexpr int mma_max_warps(Tile tile, Source source) {
-  if (tile.tokens == 32) return source == Source::bfloat16 ? 4 : 0;
-  const bool converts_twice = tile.tokens == 16 && source != Source::bfloat16;
+  if (tile.tokens == 32) return is_direct(source) ? 4 : 0;
+  const bool converts_twice = tile.tokens == 16 && !is_direct(source);
   return tile.rows == 64 || is_heavy(source) || converts_twice ? 8 : 16;
+}
+
+inline constexpr Tile kAsyncTiles[] = {{64, 16},  {128, 16}, {128, 32},
+                                       {128, 64}, {256, 32}, {256, 64}};
+
+#ifndef FP4_X_WARPS
+#define FP4_X_WARPS 4
+#endif
+constexpr int async_warps(Tile tile) { return tile.rows == 64 || tile.tokens == 64 ? 4 : FP4_X_WARPS; }
+
+// FP8 weights would take too many registers in the tallest tiles.
+constexpr bool async_takes(Tile tile, Dtype weights) {
+  return weights == Dtype::e2m1 || tile.rows <= 128;
+}
+
+constexpr int async_stage_bytes(Tile tile, Dtype weights) {
+  return kMmaWarpK * (tile.rows * bits_per_element(weights) / 8 + 2 * tile.tokens);
+}
+
+// At most 96 KB, which every card has.
+constexpr int async_stages(Tile tile, Dtype weights) {
+  return std::clamp(72 * 1024 / async_stage_bytes(tile, weights), 3, 6);
 }
 
 constexpr int kTinyMaxWarps = 16;
@@ -85,7 +133,7 @@ constexpr int kTinyStretchStep = 4;
 inline constexpr Tile kTinyTiles[] = {{16, 8}, {32, 8}, {32, 16}, {64, 16}};
 
 constexpr bool tiny_takes(Source source) {
-  return source == Source::bfloat16 || source == Source::rounded;
+  return is_direct(source) || source == Source::rounded;
 }
 
 constexpr Tile kSkinnyTile = {16, 16};
@@ -110,9 +158,26 @@ inline constexpr Tile kWgmmaDirectTiles[] = {
                                                         {192, 128}, {192, 160}};
 // clang-format on
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
+inline constexpr Tile kWgmmaLossyTiles[] = {{128, 128}, {128, 192}, {128, 256}, {192, 192}};
+inline constexpr Tile kWgmmaW8Tiles[] = {{64, 16},   {64, 32},   {64, 64},  {64, 128}, {128, 128},
+                                         {128, 192}, {192, 128}, {256, 16}, {256, 64}};
 // Grouped products have tiles of their own, which shrink to fit what a group has left.
 inline constexpr Tile kWgmmaGroupedTiles[] = {{192, 64}, {192, 128}};
 inline constexpr Tile kWgmmaDirectGroupedTiles[] = {{128, 256}};
+inline constexpr Tile kWgmmaLossyGroupedTiles[] = {{128, 256}};
+
+constexpr bool uses_fp8_cores(Kernel kernel) {
+  return kernel == Kernel::wgmma_fp8 || kernel == Kernel::wgmma_lossy;
+}
+
+// The scratch memory of their first pass: x, and the terms of its rows and of the weight's.
+constexpr int64_t fp8_pass_bytes(const Product& p, int64_t tokens) {
+  return tokens * (round_up(p.k, kWgmmaStageK) + sizeof(float)) +
+         p.slices * p.n * (1 + sizeof(float));
+}
+
+// They drop the low bits of each term that is added, so `wgmma_lossy` sums no more than this.
+constexpr int kLongestFp8Chain = 32768;
 
 // The partial sums must fit in the ring.
 constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }
@@ -122,12 +187,14 @@ constexpr int wgmma_teams(Tile tile) {
   return std::max((tile.tokens <= 64 ? 256 : 128) / tile.rows, 1);
 }
 
+constexpr int kSlabRowStep = 8;  // cuBLAS is slow on rows of results that are not aligned
+
 // The wgmma kernel takes the parts of x as tokens of their own, in groups of eight.
-constexpr int wgmma_parts(const Product& p) {
-  return bfloat16_parts(p) == 3 ? 4 : bfloat16_parts(p);
+constexpr int wgmma_parts(const Product& p, Kernel kernel) {
+  return kernel != Kernel::wgmma ? 1 : x_parts(p) == 3 ? 4 : x_parts(p);
 }
-constexpr int64_t wgmma_token_rows(const Product& p) {
-  return wgmma_parts(p) == 1 ? p.m : round_up(p.m, 8) * wgmma_parts(p);
+constexpr int64_t wgmma_token_rows(const Product& p, Kernel kernel) {
+  return wgmma_parts(p, kernel) == 1 ? p.m : round_up(p.m, 8) * wgmma_parts(p, kernel);
 }
 
 }  // namespace fp4::cuda

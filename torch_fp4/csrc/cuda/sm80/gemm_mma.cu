@@ -9,22 +9,11 @@
 // Limit: latency.
 #include "cuda/common/activations.cuh"
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/row_steps.cuh"
 #include "cuda/kernels.cuh"
 
 namespace fp4::cuda {
 namespace {
-
-// Within an aligned tile, in every layout, each bit of a row's index adds a fixed byte offset.
-struct RowSteps {
-  int64_t one, sixteen, thirty_two;
-
-  template <class Offset>
-  explicit RowSteps(Offset offset) : one(offset(1)), sixteen(offset(16)), thirty_two(offset(32)) {}
-
-  FP4_DEVICE int64_t to(int tile, int row) const {
-    return row * one + tile % 2 * sixteen + tile / 2 * thirty_two;
-  }
-};
 
 struct Parameters {
   Product p;
@@ -118,28 +107,13 @@ FP4_DEVICE void add_up_and_store(const float4* partial_sums, const Store& store,
   }
 }
 
-// The grid is sized for the worst routing. Spare blocks zero the rows past the last group, and
-// return false.
-template <int kTokens>
-FP4_DEVICE bool find_group(const Parameters& in, int64_t token_tile, Group& group,
-                           int64_t& first_token) {
-  wait_for_previous_kernel();
-  TokenTiles tiles(in.p, log2_of(kTokens));
-  if (int first; tiles.find(token_tile, group, first)) return first_token = first, true;
-  const int64_t used = tiles.count(), threads = threads_in_block();
-  const int64_t block = (token_tile - used) * gridDim.x + blockIdx.x;
-  tiles.zero_rest(block * threads + thread_in_block(),
-                  (in.token_tiles - used) * gridDim.x * threads);
-  return false;
-}
-
 template <Source kSource, int kRowTiles, int kTokenTiles>
 constexpr int kMaxThreads = mma_max_warps({16 * kRowTiles, 8 * kTokenTiles}, kSource) * kWarpSize;
 
 // The smallest tile fits in 64 registers, except on sm_80.
 template <Source kSource, int kRowTiles>
 #if __CUDA_ARCH__ >= 900
-constexpr int kMinBlocks = kSource == Source::bfloat16 && kRowTiles == 1 ? 2 : 1;
+constexpr int kMinBlocks = is_direct(kSource) && kRowTiles == 1 ? 2 : 1;
 #else
 constexpr int kMinBlocks = 1;
 #endif
@@ -156,7 +130,9 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   const int64_t token_tile = in.first_token_tile + blockIdx.y;
   Group group = whole_slice(p, in.first_slice + blockIdx.z);
   int64_t first_token = token_tile * 8 * kTokenTiles;
-  if (p.grouped && !find_group<8 * kTokenTiles>(in, token_tile, group, first_token)) return;
+  const GridPlace place = {token_tile, in.token_tiles,    blockIdx.x,
+                           gridDim.x,  thread_in_block(), threads_in_block()};
+  if (p.grouped && !find_group<8 * kTokenTiles>(p, place, group, first_token)) return;
 
   int64_t k = warp * kMmaWarpK + member * kPiece;
   const WeightRows<kFormat, kRowTiles> rows(in, group.slice, first_row);
@@ -184,7 +160,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
         load_activations<kFormat, kSource>(p, group.slice, token, k, part, x[j]);
       }
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) multiply_piece<kFormat>(w[i], x, sums[i]);
+      for (int i = 0; i < kRowTiles; ++i) multiply_piece<kFormat, operand_type(kSource)>(w[i], x, sums[i]);
     }
     k += warps * kMmaWarpK;
     const bool is_last = k - member * kPiece >= p.k;
@@ -212,13 +188,10 @@ void launch_tile(const Parameters& in, Tile tile, const Grid& grid, const Queue&
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
   Parameters in = {
       p,
-      RowSteps(
-          [&](int row) { return code_row_offset(p.w.layout, p.stored_row(row), p.w.row_stride); }),
-      RowSteps([&](int row) {
-        return scale_row_offset(p.w.scales.layout, p.stored_row(row), p.w.scales.row_stride);
-      }),
+      RowSteps::of_codes(p),
+      RowSteps::of_scales(p),
       has_whole_pieces(p),
-      bfloat16_parts(p),
+      x_parts(p),
       most_token_tiles(p, plan.tile.tokens)};
   const int64_t slices = slices_of_x(p), token_tiles = in.token_tiles;
   for (in.first_slice = 0; in.first_slice < slices; in.first_slice += kMaxGridSide) {

@@ -1,6 +1,6 @@
 // A GEMM with no main loop, for small problems on sm_80 and later.
 //
-// Shapes: few tokens and k up to 2048. x is bfloat16, used as it is or rounded to MXFP4.
+// Shapes: few tokens and k up to 2048. x is used as it is, or rounded from bfloat16 to MXFP4.
 // Layout: lane 4g + t loads piece t (32 consecutive elements) of two weight rows straight into
 //   registers. x passes through shared memory, so that it is read in whole cache lines and rounded
 //   only once for the tile.
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kTinyMaxWarps* kWarpSize, 2)
   Pair x[kTokens / 8][kPiece / 2];
   exchange.get_x(x);
   float sums[kTokens / 8][4] = {};
-  multiply_piece<kFormat>(w, x, sums);
+  multiply_piece<kFormat, operand_type(kSource)>(w, x, sums);
   exchange.put_sums(sums);
   const Finisher finish = terms.finisher(p, kSumCorrection<kFormat>);
   __syncthreads();

@@ -21,7 +21,7 @@ namespace {
 struct Parameters {
   int pairs_per_block;
   int longer_blocks;                // the first so many take one pair more
-  uint32_t pair_step, member_step;  // in stored rows
+  uint32_t pair_step, member_step, turn_step;  // in stored rows; the last to a warp's next pair
   uint32_t k, last_row, code_stride, scale_stride;
   const uint8_t *codes, *scales;
   int64_t code_slice_stride, scale_slice_stride;
@@ -41,12 +41,13 @@ FP4_DEVICE int row_at(int pair, int member) {
   return (pair >> 6) * 128 + (pair & 1) * 64 + member * 32 + (pair >> 1 & 31);
 }
 
-// One lane's column of pieces. Rows and k past the end are clamped rather than masked: their sums
-// are dropped, or meet zeros in x.
+// One lane's column of pieces, from which it loads one pair of rows after another. k past the end
+// is clamped rather than masked, since it meets zeros in x.
 template <Format kFormat, ScaleLayout kLayout>
 class WeightColumn {
  public:
-  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k) : in_(&in) {
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair)
+      : in_(&in), pair_(pair) {
     const uint32_t k = min(uint32_t(first_k), in.k - kPiece);
     codes_ = materialize(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2);
     // Blocked scales are loaded a word at a time.
@@ -57,18 +58,21 @@ class WeightColumn {
     scale_shift_ = 8 * in_word;
   }
 
-  FP4_DEVICE void load_pair(int pair, PackedPiece (&rows)[2]) const {
-    // The two rows' words of blocked scales are neighbours.
-    const uint2 words =
-        kLayout == ScaleLayout::blocked ? load_and_fetch_around(scales(pair, 0)) : uint2{};
+  // Rows past the end are clamped too, and their sums dropped.
+  FP4_DEVICE void load_next(int end, PackedPiece (&rows)[2]) {
+    if (pair_ < end) {
+      // The two rows' words of blocked scales are neighbours.
+      const uint2 words =
+          kLayout == ScaleLayout::blocked ? load_and_fetch_around(scales(0)) : uint2{};
 #pragma unroll
-    for (int member = 0; member < 2; ++member) {
-      const uint4 v = load_once(codes(pair, member));
-      rows[member] = {{v.x, v.y, v.z, v.w},
-                      kLayout == ScaleLayout::blocked
-                          ? (&words.x)[member]
-                          : load<ScaleBytes<kFormat>>(scales(pair, member))};
+      for (int member = 0; member < 2; ++member) {
+        const uint4 v = load_once(codes(member));
+        rows[member] = {{v.x, v.y, v.z, v.w},
+                        kLayout == ScaleLayout::blocked ? (&words.x)[member]
+                                                        : load<ScaleBytes<kFormat>>(scales(member))};
+      }
     }
+    pair_ += blockDim.z;
   }
 
   // Apart from the load, so that nothing waits for it early.
@@ -77,38 +81,80 @@ class WeightColumn {
   }
 
   // Scales that queued behind the first prefetches of codes would hold up the first products.
-  FP4_DEVICE void prefetch_first_scales(int pair) const {
-    if (kLayout == ScaleLayout::blocked) prefetch_to_l2(scales(pair, 0));
+  // Later ones would need a request for every other lane, which costs more than it saves.
+  FP4_DEVICE void prefetch_first() const {
+    if (kLayout == ScaleLayout::blocked) prefetch_to_l2(scales(0));
+    prefetch_to_l2(codes(threadIdx.x % 2));
   }
-
-  // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
-  FP4_DEVICE void prefetch_pair(int pair) const {
-    prefetch_to_l2(codes(pair, threadIdx.x % 2));
-    // A tiled layout would need a request for every other lane, which costs more than it saves.
-    if (kLayout == ScaleLayout::row) prefetch_to_l2(scales(pair, threadIdx.x % 2));
-  }
+  FP4_DEVICE void prefetch_after_next(int) const {}
 
  private:
-  FP4_DEVICE uint32_t row(int pair, int member) const {
-    const int stored = kLayout == ScaleLayout::row
-                           ? pair * in_->pair_step + member * in_->member_step
-                           : row_at<kLayout>(pair, member);
-    return min(uint32_t(stored), in_->last_row);
+  FP4_DEVICE uint32_t row(int member) const {
+    return min(uint32_t(row_at<kLayout>(pair_, member)), in_->last_row);
   }
-  FP4_DEVICE const uint8_t* codes(int pair, int member) const {
-    return row_address(codes_, row(pair, member), in_->code_stride);
+  FP4_DEVICE const uint8_t* codes(int member) const {
+    return row_address(codes_, row(member), in_->code_stride);
   }
-  FP4_DEVICE const uint8_t* scales(int pair, int member) const {
-    const uint32_t stride = in_->scale_stride;
-    if (kLayout == ScaleLayout::row) return row_address(scales_, row(pair, member), stride);
+  FP4_DEVICE const uint8_t* scales(int member) const {
+    const uint32_t stride = in_->scale_stride, pair = pair_;
     if (kLayout == ScaleLayout::blocked)  // the padding makes every pair readable
-      return scales_ + (uint64_t(uint32_t(pair) / 64 * 128) * stride + uint32_t(pair) % 64 * 8);
-    return scales_ + scale_row_offset(kLayout, row(pair, member), stride);
+      return scales_ + (uint64_t(pair / 64 * 128) * stride + pair % 64 * 8);
+    return scales_ + scale_row_offset(kLayout, row(member), stride);
   }
 
   const Parameters* in_;
+  int pair_;
   const uint8_t *codes_, *scales_;
   uint32_t scale_shift_;
+};
+
+// With row-major scales the pairs are evenly spaced. Stepping two pointers, with no branch, takes a
+// tenth off the main loop.
+template <Format kFormat>
+class WeightColumn<kFormat, ScaleLayout::row> {
+ public:
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair)
+      : in_(&in), pair_(pair) {
+    const uint32_t k = min(uint32_t(first_k), in.k - kPiece), row = pair * in.pair_step;
+    next_ = {row_address(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2, row,
+                         in.code_stride),
+             row_address(in.scales + uint32_t(slice) * in.scale_slice_stride + k / block_size(kFormat),
+                         row, in.scale_stride)};
+  }
+
+  // With an odd n, the last pair keeps an earlier second row, whose sums are dropped.
+  FP4_DEVICE void load_next(int end, PackedPiece (&rows)[2]) {
+#pragma unroll
+    for (int member = 0; member < 2; ++member) {
+      const bool present = pair_ < (member ? min(end, int(in_->last_row + 1) / 2) : end);
+      const PackedRow piece = below(member * in_->member_step);
+      load_once_if(present, piece.codes, rows[member].words);
+      load_if<kScalesPerPiece<kFormat>>(present, piece.scales, rows[member].scales);
+    }
+    next_ = below(in_->turn_step), pair_ += blockDim.z;
+  }
+
+  FP4_DEVICE void pick_scales(PackedPiece (&)[2]) const {}
+
+  // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
+  FP4_DEVICE void prefetch_first() const { prefetch(true, own_member()); }
+  FP4_DEVICE void prefetch_after_next(int end) const {
+    prefetch(pair_ + int(blockDim.z) < end, own_member() + in_->turn_step);
+  }
+
+ private:
+  FP4_DEVICE uint32_t own_member() const { return threadIdx.x % 2 * in_->member_step; }
+  FP4_DEVICE PackedRow below(uint32_t rows) const {
+    return {next_.codes + uint64_t(rows) * in_->code_stride,
+            next_.scales + uint64_t(rows) * in_->scale_stride};
+  }
+  FP4_DEVICE void prefetch(bool wanted, uint32_t rows) const {
+    prefetch_to_l2_if(wanted, below(rows).codes), prefetch_to_l2_if(wanted, below(rows).scales);
+  }
+
+  const Parameters* in_;
+  int pair_;
+  PackedRow next_;
 };
 
 // Sums the two diagonals of an mma's result. Lane 0 gets the upper one and lane 4 the lower.
@@ -189,8 +235,10 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   constexpr bool kGrouped = kMode == Mode::grouped, kNormed = kMode == Mode::normed;
   // A warp loads the next pair of rows, and prefetches the one after to L2. Tiled scales are not
   // prefetched and wide x has half the warps, so they load two.
-  constexpr bool kPrefetches = kLayout == ScaleLayout::row;
-  constexpr int kPairsInFlight = kPrefetches && kSource != Source::wide ? 1 : 2;
+#ifndef FP4_X_PAIRS
+#define FP4_X_PAIRS 1
+#endif
+  constexpr int kPairsInFlight = kLayout == ScaleLayout::row && kSource != Source::wide ? FP4_X_PAIRS : 2;
   // Any normalised token, and then the sums as [warps along k][rows of the block].
   extern __shared__ uint4 shared[];
   float* partial_sums =
@@ -205,18 +253,17 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 
   // The offsets may not be written yet. They nearly always are, so they serve as a guess.
   int slice = kGrouped ? max(SliceFinder(p).slice_of(token), 0) : token;
-  WeightColumn<kFormat, kLayout> w(in, slice, first_k);
+  WeightColumn<kFormat, kLayout> w(in, slice, first_k, begin);
   if (kNormed) NormedToken::prefetch_weight(p);
-  w.prefetch_first_scales(begin);
-  w.prefetch_pair(begin);
-  if (kPrefetches && !in.is_brief && begin + step < end) w.prefetch_pair(begin + step);
+  w.prefetch_first();
+  if (!in.is_brief) w.prefetch_after_next(end);
   wait_for_previous_kernel();
 
   const SliceFinder finder(p, kGrouped);
-  PackedPiece rows[kPairsInFlight][2];
+  PackedPiece rows[kPairsInFlight][2] = {};
   const auto load_first_pairs = [&] {
 #pragma unroll
-    for (int i = 0; i < kPairsInFlight; ++i) w.load_pair(min(begin + i * step, end - 1), rows[i]);
+    for (int i = 0; i < kPairsInFlight; ++i) w.load_next(end, rows[i]);
   };
   const auto x = [&] {
     if constexpr (kNormed) {
@@ -234,7 +281,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     const int guess = slice;
     slice = finder.slice_of(token);
     if (slice < 0) return zero_rows(p, token, first_pair, pairs);
-    if (slice != guess) w = {in, slice, first_k}, load_first_pairs();
+    if (slice != guess) w = {in, slice, first_k, begin}, load_first_pairs();
   }
   constexpr bool kScalesToken = kSource == Source::narrow || kSource == Source::quantized;
   const OwnRow<kLayout, kScalesToken> own_row(p, token, slice, first_pair, pairs);
@@ -245,14 +292,12 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   do {
 #pragma unroll
     for (int i = 0; i < kPairsInFlight; ++i) {
-      const int pair = round + i * step;
-      if (i > 0 && pair >= end) break;
-      const int next = pair + kPairsInFlight * step;
-      if (kPrefetches && next + step < end) w.prefetch_pair(next + step);
+      if (i > 0 && round + i * step >= end) break;
+      w.prefetch_after_next(end);
       float sums[x.kParts][4] = {};
       w.pick_scales(rows[i]);
       x.multiply(rows[i], sums);
-      if (next < end) w.load_pair(next, rows[i]);
+      w.load_next(end, rows[i]);
       const float sum = sum_diagonals(sums);
       if ((threadIdx.x & ~4) == 0) *own_sum = sum;
       own_sum += 2 * step;
@@ -274,6 +319,7 @@ void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
                    .longer_blocks = pairs % blocks,
                    .pair_step = uint32_t(p.stored_row(2)),
                    .member_step = uint32_t(p.stored_row(1)),
+                   .turn_step = uint32_t(p.stored_row(2 * row_warps)),
                    .k = uint32_t(p.k),
                    .last_row = uint32_t(p.n - 1),
                    .code_stride = uint32_t(p.w.row_stride),
@@ -294,7 +340,7 @@ void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
     constexpr Format kFormat = decltype(format)::value;
     constexpr Source kSource = decltype(source)::value;
     constexpr ScaleLayout kRow = ScaleLayout::row;
-    if constexpr (kSource == Source::bfloat16 || kSource == Source::wide) {
+    if constexpr (is_direct(kSource) || (kSource == Source::wide && kFormat == Format::mxfp4)) {
       if (p.grouped)
         return launch<gemv_kernel<kFormat, kRow, kSource, Mode::grouped>>(queue, grid, in);
     }
@@ -303,7 +349,8 @@ void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
     }
     with_constant<kRow, ScaleLayout::blocked, ScaleLayout::aiter>(
         p.w.scales.layout, [&](auto layout) {
-          if constexpr (kFormat == Format::mxfp4 || layout() != ScaleLayout::aiter)
+          if constexpr (kFormat == Format::mxfp4 ||
+                        (layout() != ScaleLayout::aiter && kSource != Source::wide))
             launch<gemv_kernel<kFormat, layout(), kSource, Mode::plain>>(queue, grid, in);
         });
   });

@@ -85,7 +85,7 @@ class Token {
   static constexpr float kCorrection = kIsFloat16 ? 1 : kSumCorrection<kFormat>;
 
   FP4_DEVICE Token(const Product& p, int slice, int first_k) {
-    if constexpr (kSource == Source::bfloat16) {
+    if constexpr (is_direct(kSource)) {
       const uint8_t* piece = p.x.data + slice * p.x.slice_stride + 2 * first_k;
       const auto load_chunk = [&](int byte) {
         return first_k < p.k ? load<uint4>(piece + byte) : uint4{};
@@ -105,7 +105,7 @@ class Token {
     if constexpr (kIsFloat16) {
       multiply_piece_in_float16(rows, pairs_[0], sums[0]);
     } else {
-      multiply_piece<kFormat>(rows, pairs_, sums);
+      multiply_piece<kFormat, operand_type(kSource)>(rows, pairs_, sums);
     }
   }
 

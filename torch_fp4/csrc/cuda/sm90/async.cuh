@@ -129,15 +129,6 @@ FP4_DEVICE void copy_chunk(uint32_t to, uintptr_t from, int bytes, uint64_t poli
                : "memory");
 }
 
-// With `present` false it reads nothing.
-FP4_DEVICE void copy_chunk_or_zeros(uint32_t to, const void* from, bool present) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.b32 p, %2, 0;\n"
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(to),
-      "l"(from), "r"(int(present))
-      : "memory");
-}
-
 // copy_chunk at the very end of a tensor.
 FP4_DEVICE void copy_chunk_slowly(uint32_t to, uintptr_t from, int bytes) {
 #pragma unroll 1
@@ -238,7 +229,8 @@ struct Extent {
 };
 
 inline Extent weight_extent(const Product& p) {
-  return {p.slices, p.n, p.k / 2, p.gate.rows == GateRows::halves ? 2 : 1};
+  return {p.slices, p.n, p.k * bits_per_element(p.w.dtype) / 8,
+          p.gate.rows == GateRows::halves ? 2 : 1};
 }
 
 // If `swizzled`, a box is 64 or 128 bytes wide, and swizzled over that width.

@@ -1,27 +1,34 @@
-// One projection of a layer of experts, on Hopper's wgmma, with wgmma_direct's consumer loop.
+// One projection of a layer of experts, on Hopper's wgmma, with the dense kernels' consumer loops.
 //
-// Shapes: bfloat16 x, with many tokens for each expert.
+// Shapes: many tokens for each expert. x is bfloat16, or float16 with NVFP4.
 // Layout: TMA cannot gather, so it copies only the codes. The producer warps gather the tokens'
-//   rows with cp.async, into the same swizzled layout that TMA would give.
+//   rows with cp.async, into the same swizzled layout that TMA would give. Under precision="fp8"
+//   the first pass has gathered them, and TMA copies those too.
 // Work split: blocks are persistent, and take the sort's tiles in turn. A tile uses the narrowest
 //   of kExpertsWidths that holds its tokens. Its loads are issued during the previous tile.
 // Limit: the tensor cores, or the epilogue when k is short.
 #include "cuda/experts/kernels.cuh"
-#include "cuda/sm90/main_loop.cuh"
+#include "cuda/sm90/fp8_math.cuh"
+#include "cuda/sm90/fp8_pass.cuh"
 #include "cuda/sm90/memory_order.cuh"
 
 namespace fp4::cuda {
 namespace sm90 {
 namespace {
 
-using S = Shape<Kernel::wgmma_direct, kExpertsWgmmaTile.rows, kExpertsWgmmaTile.tokens, true>;
-static_assert(S::kStages == kGroupThreads / kWarpSize, "each producer warp fills one stage");
+constexpr int kRows = kExpertsWgmmaTile.rows, kTokens = kExpertsWgmmaTile.tokens;
+constexpr int kBoxTokens = 32;
+using ExactShape = Shape<Kernel::wgmma_direct, kRows, kTokens, true>;
+using LossyShape = Shape<Kernel::wgmma_lossy, kRows, kTokens, true>;
+
+template <class Math>
+constexpr bool kIsLossy = std::is_same_v<typename Math::S, LossyShape>;
 
 struct Parameters {
-  BoxSource w;
+  BoxSource w, x;  // x only under precision="fp8", like the tops
   Divisor row_tiles;
   int last_first_row, stages;
-  ScaleSteps scale_steps;
+  Fp8Arguments math;
   Projection projection;
 };
 
@@ -46,7 +53,7 @@ class PendingTask {
 
   FP4_DEVICE Task get(const Parameters& in) const {
     const auto field = [&](int lane) { return __shfl_sync(kAllLanes, field_, lane); };
-    const int row = row_tile_ * S::kRows;
+    const int row = row_tile_ * kRows;
     return {{field(0), field(1), field(2)}, row, min(row, in.last_first_row)};
   }
 
@@ -63,7 +70,7 @@ FP4_DEVICE void prefetch_first_scales(const Projection& in, const Task& task) {
   const auto& scales = in.p.w.scales;
   const uint8_t* first = scales.data + task.tokens.expert * scales.slice_stride;
 #pragma unroll 1
-  for (uint32_t row = task.first_row + lane(); row < min(task.first_row + S::kRows, int(in.p.n));
+  for (uint32_t row = task.first_row + lane(); row < min(task.first_row + kRows, int(in.p.n));
        row += kWarpSize)
     prefetch_to_l2(
         row_address(first, in.stored_row(row & ~1) + row % 2 * in.next_row, scales.row_stride));
@@ -71,6 +78,8 @@ FP4_DEVICE void prefetch_first_scales(const Projection& in, const Task& task) {
 
 // Eight lanes copy 128 bytes of a token, and the warp four tokens at a time.
 class TokenCopier {
+  using S = ExactShape;
+
  public:
   FP4_DEVICE void find_rows(const Projection& in, const SortedTile& tile) {
 #pragma unroll
@@ -111,7 +120,9 @@ class TokenCopier {
 
 // Each producer warp always fills the same pipeline stage. Only the thread that issued a cp.async
 // can wait for it, and then fence it for the tensor cores.
-FP4_DEVICE void produce(const Parameters& in, SharedMemory<S> shared, int slot) {
+FP4_DEVICE void produce(const Parameters& in, SharedMemory<ExactShape> shared, int slot) {
+  using S = ExactShape;
+  static_assert(S::kStages == kGroupThreads / kWarpSize);
   const uint32_t stage = shared.stage(slot), full = shared.full(slot);
   const uint32_t tasks = count_tasks(in);
   uint32_t parity = 1;
@@ -127,9 +138,9 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<S> shared, int slot) 
     for (; i < in.stages; i += S::kStages, parity ^= 1) {
       wait_for_phase(shared.empty(slot), parity);
       if (is_elected()) {
-        arrive_expecting(full, S::kRows * kCodeBoxBytes);
+        arrive_expecting(full, S::kRows * S::kCodeBytes);
         in.w.copy(stage + S::kCodesOffset, full, task.tokens.expert, task.first_row,
-                  i * kCodeBoxBytes);
+                  i * S::kCodeBytes);
       }
       tokens.copy(in.projection.p, task.tokens.rows, i, stage);
       wait_for_chunks();
@@ -139,13 +150,65 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<S> shared, int slot) 
   }
 }
 
-template <Format kFormat>
+// The first producer warp does it all. A tile's last box may reach into the next one's tokens.
+FP4_DEVICE void produce(const Parameters& in, SharedMemory<LossyShape> shared, int warp) {
+  using S = LossyShape;
+  const uint32_t tasks = count_tasks(in);
+  if (warp > 0 || blockIdx.x >= tasks) return;
+  RingWriter<S> ring(shared, 0);
+  PendingTask next(in, blockIdx.x);
+#pragma unroll 1
+  for (uint32_t index = blockIdx.x; index < tasks;) {
+    const Task task = next.get(in);
+    next = {in, min(index += gridDim.x, tasks - 1)};
+    prefetch_first_scales(in.projection, task);
+    const int tokens = round_up(task.tokens.rows, kBoxTokens);
+#pragma unroll 1
+    for (int i = 0; i < in.stages; ++i) {
+      uint32_t full;
+      const uint32_t stage = ring.claim(tokens, S::kStages, full);
+      if (!is_elected()) continue;
+      in.w.copy(stage + S::kCodesOffset, full, task.tokens.expert, task.first_row,
+                i * S::kCodeBytes);
+#pragma unroll 1
+      for (int token = 0; token < tokens; token += kBoxTokens)
+        in.x.copy(stage + token * kTokenBoxBytes, full, 0, task.tokens.first_row + token,
+                  i * kTokenBoxBytes);
+    }
+  }
+}
+
+// The factors of a tile's tokens. The warp loads them together, and distributes them by shuffles.
+template <int kWidth>
+class TokenFactors {
+ public:
+  FP4_DEVICE void load(const Product& p, const SortedTile& tile) {
+#pragma unroll
+    for (int i = 0, token = lane(); i < std::size(bits_); ++i, token += kWarpSize)
+      load_if<4>(token < tile.rows, p.x.global_scale.data + tile.first_row + token, bits_[i]);
+  }
+
+  FP4_DEVICE void apply(float (&sums)[kWidth / 8][4]) const {
+#pragma unroll
+    for (int i = 0; i < kWidth / 4; ++i) {
+      const int token = i / 2 * 8 + i % 2;
+      const float factor = __uint_as_float(
+          __shfl_sync(kAllLanes, bits_[token / kWarpSize], token + lane() % 4 * 2));
+      sums[i / 2][i % 2] *= factor, sums[i / 2][2 + i % 2] *= factor;
+    }
+  }
+
+ private:
+  uint32_t bits_[ceil_div(kWidth, kWarpSize)] = {};
+};
+
+template <class Math, Dtype kDtype>
 class Consumer {
-  using Math = Bfloat16Math<kFormat, S, MemoryOrderCodes>;
+  using S = typename Math::S;
 
  public:
   FP4_DEVICE Consumer(const Parameters& in, const Task& first, SharedMemory<S> shared)
-      : in_(in), ring_(shared, 1), math_(in.projection.p, in.scale_steps, first.work(in)) {}
+      : in_(in), ring_(shared, 1), math_(math_for(first)) {}
 
   // Each width has its own main loop and epilogue. If they shared their accumulators, ptxas would
   // serialise the wgmmas.
@@ -161,16 +224,19 @@ class Consumer {
     const bool is_own = row >= task.first_own_row && row < int(p.n);
     PairTerms terms;
     terms.load(in_.projection, task.tokens.expert, row, is_own);
+    TokenFactors<kWidth> factors;
+    if (kIsLossy<Math>) factors.load(p, task.tokens);
     float sums[kWidth / 8][4] = {};
     math_.accumulate(task.work(in_), ring_, sums);
-    math_ = {p, in_.scale_steps, next.get(in_).work(in_)};
+    math_ = math_for(next.get(in_));
+    if (kIsLossy<Math>) factors.apply(sums);
 
     if (!is_own) return;
     const int first_token = threadIdx.x % 4 * 2, left = task.tokens.rows - first_token;
     const uint32_t stride = 2 * p.out.row_stride;
     const uint8_t* first =
         row_address(result_column(p, row), task.tokens.first_row + first_token, stride);
-    activate_and_store<Dtype::bfloat16>(
+    activate_and_store<kDtype>(
         in_.projection, terms, Math::kCorrection, sums, [&](int token, bool& present) {
           present = token < kFewestTokens || token < left;
           return const_cast<uint8_t*>(row_address(first, token, stride));
@@ -178,17 +244,25 @@ class Consumer {
   }
 
  private:
+  FP4_DEVICE Math math_for(const Task& task) const {
+    if constexpr (kIsLossy<Math>) {
+      return {in_.projection.p, in_.math, task.work(in_)};
+    } else {
+      return {in_.projection.p, in_.math.steps, task.work(in_)};
+    }
+  }
+
   const Parameters& in_;
   RingReader<S> ring_;
   Math math_;
 };
 
-template <Format kFormat>
-FP4_DEVICE void consume(const Parameters& in, SharedMemory<S> shared) {
+template <class Math, Dtype kDtype>
+FP4_DEVICE void consume(const Parameters& in, SharedMemory<typename Math::S> shared) {
   const uint32_t tasks = count_tasks(in);
   if (blockIdx.x >= tasks) return;
   PendingTask task(in, blockIdx.x);
-  Consumer<kFormat> consumer(in, task.get(in), shared);
+  Consumer<Math, kDtype> consumer(in, task.get(in), shared);
 #pragma unroll 1
   for (uint32_t index = blockIdx.x; index < tasks;) {
     const PendingTask next(in, min(index += gridDim.x, tasks - 1));
@@ -197,14 +271,14 @@ FP4_DEVICE void consume(const Parameters& in, SharedMemory<S> shared) {
   }
 }
 
-template <Format kFormat>
+template <class Math, Dtype kDtype, class S = typename Math::S>
 __global__ void __launch_bounds__(S::kThreads, 1)
     experts_kernel(const __grid_constant__ Parameters in) {
   const SharedMemory<S> shared;
   const int warp = warp_uniform(threadIdx.x / kWarpSize),
             producer = warp - S::kConsumers / kWarpSize;
   if (producer == 0) in.w.prefetch_map();
-  init_barriers<S>(shared, warp, 1, 1 + kWarpSize);
+  init_barriers<S>(shared, warp, 1, kIsLossy<Math> ? 1 : 1 + kWarpSize);
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -214,8 +288,24 @@ __global__ void __launch_bounds__(S::kThreads, 1)
     produce(in, shared, producer);
   } else {
     take_registers<S::kConsumerRegisters>();
-    consume<kFormat>(in, shared);
+    consume<Math, kDtype>(in, shared);
   }
+}
+
+template <class Math, Dtype kDtype, class S = typename Math::S>
+void launch_projection(const Projection& projection, const uint8_t* tops, const Queue& queue) {
+  const Product& p = projection.p;
+  const Parameters in = {
+      make_box_source(p.w, weight_extent(p), kRows, S::kCodeBytes),
+      kIsLossy<Math> ? make_box_source(p.x, {1, p.m, p.x.row_stride}, kBoxTokens, kTokenBoxBytes)
+                     : BoxSource(),
+      Divisor(ceil_div(p.n, kRows)),
+      int(std::max<int64_t>(p.n - kRows, 0)),
+      int(ceil_div(p.k, kWgmmaStageK)),
+      {ScaleSteps(p), tops},
+      projection};
+  const Grid grid = {dim3(queue.card.sm_count), S::kThreads, sizeof(typename S::Shared)};
+  launch<experts_kernel<Math, kDtype>>(queue, grid, in);
 }
 
 }  // namespace
@@ -223,15 +313,24 @@ __global__ void __launch_bounds__(S::kThreads, 1)
 
 void launch_experts_wgmma(const Projection& projection, const Queue& queue) {
   using namespace sm90;
-  const Product& p = projection.p;
-  const Parameters in = {make_box_source(p.w, weight_extent(p), S::kRows, kCodeBoxBytes),
-                         Divisor(ceil_div(p.n, S::kRows)),
-                         int(std::max<int64_t>(p.n - S::kRows, 0)),
-                         int(ceil_div(p.k, kWgmmaStageK)),
-                         ScaleSteps(p),
-                         projection};
-  const Grid grid = {dim3(queue.card.sm_count), S::kThreads, sizeof(S::Shared)};
-  with_format(p.format, [&](auto format) { launch<experts_kernel<format()>>(queue, grid, in); });
+  with_operand_types(projection.p, [&](auto format, auto type) {
+    using Math = UnpackingMath<format(), type(), ExactShape, MemoryOrderCodes>;
+    launch_projection<Math, type()>(projection, nullptr, queue);
+  });
+}
+
+void launch_experts_lossy(Projection projection, void* scratch, const Queue& queue) {
+  using namespace sm90;
+  const Routing& routing = projection.routing;
+  const RowMap map = {routing.sorted.row_of_assignment,
+                      projection.is_first() ? int(routing.top_k.value) : 0};
+  projection.p.grouped = true, projection.p.m = routing.count;
+  const Fp8Operands ready = launch_fp8_pass(projection.p, map, scratch, queue);
+  projection.p = ready.p;
+  with_format(ready.p.format, [&](auto format) {
+    launch_projection<LossyMath<format(), LossyShape>, Dtype::bfloat16>(projection, ready.tops,
+                                                                        queue);
+  });
 }
 
 }  // namespace fp4::cuda

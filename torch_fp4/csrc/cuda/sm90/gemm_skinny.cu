@@ -1,4 +1,4 @@
-// Hopper's warp-specialised GEMM for a few bfloat16 tokens.
+// Hopper's warp-specialised GEMM for a few 16-bit tokens.
 //
 // Shapes: up to 16 tokens at a time, dense or grouped.
 // Layout: the ring is a circular buffer of pipeline stages in shared memory, here called slots. A
@@ -201,7 +201,7 @@ FP4_DEVICE void read_tokens(const Parameters& in, const Run& run, uint32_t share
   }
 }
 
-template <Format kFormat, int kTokenTiles>
+template <Format kFormat, Dtype kType, int kTokenTiles>
 FP4_DEVICE void consume(const Parameters& in, const Run& run, uint32_t shared, int team,
                         int k_warp) {
   constexpr int kBlock = block_size(kFormat);
@@ -236,7 +236,7 @@ FP4_DEVICE void consume(const Parameters& in, const Run& run, uint32_t shared, i
         w[row] = {{v.x, v.y, v.z, v.w},
                   load_shared_bytes<kPiece / kBlock>(slot.data + scales + at / kBlock)};
       }
-      multiply_piece<kFormat>(w, x[piece], sums);
+      multiply_piece<kFormat, kType>(w, x[piece], sums);
     }
     __syncwarp();
 #pragma unroll
@@ -288,7 +288,7 @@ FP4_DEVICE void finish(const Parameters& in, const Run& run, uint32_t shared, in
   if (in.runs.span < p.k) sync_threads<kFinishers * kWarpSize>();
 }
 
-template <Format kFormat, bool kGrouped>
+template <Format kFormat, Dtype kType, bool kGrouped>
 __global__ void __launch_bounds__(kThreads, 1)
     skinny_kernel(const __grid_constant__ Parameters in) {
   const uint32_t shared = dynamic_shared_memory();
@@ -311,8 +311,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int k_warp = in.k_warps.peel(team);
     if (team < in.teams.value)
       for_each_run([&](const Run& run) {
-        if (run.tokens <= 8) return consume<kFormat, 1>(in, run, shared, team, k_warp);
-        consume<kFormat, 2>(in, run, shared, team, k_warp);
+        if (run.tokens <= 8) return consume<kFormat, kType, 1>(in, run, shared, team, k_warp);
+        consume<kFormat, kType, 2>(in, run, shared, team, k_warp);
       });
     if (kGrouped) {
       constexpr int kConsumers = kSkinnyWarps * kWarpSize;
@@ -358,9 +358,9 @@ void launch_skinny(const Product& p, const Plan& plan, const Queue& queue) {
                          scales_end(p),
                          p};
   const Grid grid = {dim3(plan.blocks), kThreads, size_t(kRingOffset + slots * slot_bytes)};
-  with_format(p.format, [&](auto format) {
+  with_operand_types(p, [&](auto format, auto type) {
     with_constant<false, true>(p.grouped, [&](auto grouped) {
-      launch<skinny_kernel<decltype(format)::value, grouped()>>(queue, grid, in);
+      launch<skinny_kernel<decltype(format)::value, decltype(type)::value, grouped()>>(queue, grid, in);
     });
   });
 }

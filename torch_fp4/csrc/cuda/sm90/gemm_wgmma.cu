@@ -1,7 +1,7 @@
-// Hopper's wgmma GEMM for any kind of x. Weights are dequantised to bfloat16 in registers.
+// Hopper's wgmma GEMM for any kind of x. Weights are dequantised to 16 bits in registers.
 //
 // Shapes: dense or grouped, with k a multiple of 32.
-// Layout: a first pass writes x as bfloat16, with k permuted into the order that is cheapest to
+// Layout: a first pass writes x in 16 bits, with k permuted into the order that is cheapest to
 //   unpack. Lane t of a quad then takes the whole of piece t (32 consecutive elements) of a
 //   pipeline stage, with its own scales, and permutes no bytes. That saves a quarter of the
 //   unpacking instructions, and the pass costs about 2 us.
@@ -17,8 +17,8 @@ namespace {
 
 struct WordOrderCodes : OwnPieces {
   // One word of codes supplies two wgmma steps.
-  template <Format kFormat, int kBatch>
-  FP4_DEVICE void decode(const PieceScales<kFormat>& scales, int first_step,
+  template <Format kFormat, Dtype kType, int kBatch>
+  FP4_DEVICE void decode(const PieceScales<kFormat, kType>& scales, int first_step,
                          uint32_t (&a)[kBatch][4]) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -26,7 +26,7 @@ struct WordOrderCodes : OwnPieces {
       for (int j = 0; j < kBatch; j += 2) {
         const int index = (first_step + j) / 2;
         Pair pairs[4];
-        decode_word(word(row, index), scales.of_word(row, index), pairs);
+        decode_word<kType>(word(row, index), scales.of_word(row, index), pairs);
 #pragma unroll
         for (int i = 0; i < 4; ++i) a[j + i / 2][i % 2 * 2 + row] = pairs[i];
       }
@@ -65,7 +65,7 @@ __global__ void __maxnreg__(is_heavy(kSource) ? 64 : 32)
 
 TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
   const int64_t stages = ceil_div(p.k, kWgmmaStageK), bytes = stages * kStageBytes;
-  const int parts = wgmma_parts(p);
+  const int parts = wgmma_parts(p, Kernel::wgmma);
   const int64_t slice_bytes = round_up(p.m, 8) * parts * bytes;
   auto* data = static_cast<uint8_t*>(scratch.allocate(slices_of_x(p) * slice_bytes));
   const Grid grid = {dim3(ceil_div(4 * slices_of_x(p) * p.m * stages, kPassThreads)), kPassThreads};
@@ -78,7 +78,7 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
     });
   }
   return {{data, Dtype::bfloat16, CodeLayout::row, slice_bytes, bytes},
-          wgmma_token_rows(p),
+          wgmma_token_rows(p, Kernel::wgmma),
           bytes,
           parts};
 }
@@ -88,7 +88,7 @@ TokenRows reorder_x(const Product& p, Scratch& scratch, const Queue& queue) {
 
 void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
   using namespace sm90;
-  launch_bfloat16<Kernel::wgmma, kWgmmaTiles, kWgmmaGroupedTiles, WordOrderCodes>(
+  launch_16_bit<Kernel::wgmma, kWgmmaTiles, kWgmmaGroupedTiles, WordOrderCodes>(
       p, reorder_x(p, scratch, queue), plan, queue);
 }
 

@@ -1,4 +1,4 @@
-// Hopper's wgmma GEMM for bfloat16 x. Weights are dequantised to bfloat16 in registers.
+// Hopper's wgmma GEMM for bfloat16 x, or float16 with NVFP4. Weights are unpacked to that type.
 //
 // Shapes: dense or grouped, with k a multiple of 32. It is meant for many tokens.
 // Layout: TMA copies x as it is, so weights must be unpacked in memory order (memory_order.cuh).
@@ -13,7 +13,7 @@ namespace fp4::cuda {
 
 void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue) {
   using namespace sm90;
-  launch_bfloat16<Kernel::wgmma_direct, kWgmmaDirectTiles, kWgmmaDirectGroupedTiles,
+  launch_16_bit<Kernel::wgmma_direct, kWgmmaDirectTiles, kWgmmaDirectGroupedTiles,
                   MemoryOrderCodes>(p, {p.x, p.m, 2 * p.k}, plan, queue);
 }
 

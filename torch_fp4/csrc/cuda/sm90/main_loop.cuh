@@ -11,13 +11,13 @@ namespace fp4::cuda::sm90 {
 // Multiplies this team's stages in [first, end). With kOverwrite, the accumulators start from zero.
 // `decoder` unpacks the weights: `begin(i)` starts stage i, `load(codes)` reads its codes, and
 // calling it fills the A fragments of kBatch wgmma steps.
-template <Tokens kType, int kBatch, bool kOverwrite, class S, class Decoder, int kFragments>
+template <Operands kTypes, int kBatch, bool kOverwrite, class S, class Decoder, int kFragments>
 FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder& decoder,
                                 float (&sums)[kFragments][4]) {
   constexpr int kSteps = 4 * S::kTokenBoxes;
   static_assert(kSteps >= 2 * kBatch, "one batch is decoded while the one before it multiplies");
   // FP8 stages are so short that a warp must not wait for shared memory.
-  constexpr bool kLoadsAhead = kType != Tokens::bfloat16;
+  constexpr bool kLoadsAhead = S::kTokenBoxes == 1;
   // With only two pipeline stages, a team waits for its wgmmas at the end of each stage, so that
   // the producer can refill that buffer in time.
   constexpr bool kDrains = S::kStages == 2 * S::kTeams;
@@ -42,7 +42,7 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder
 #pragma unroll
       for (int j = 0; j < kBatch; ++j) {
         const uint32_t offset = (step + j) / 4 * S::kTokenBoxSize + (step + j) % 4 * 32;
-        wgmma<kType>(sums, a[j], describe_tokens(stage, offset),
+        wgmma<kTypes>(sums, a[j], describe_tokens(stage, offset),
                      !kOverwrite || step + j > 0 || i > first);
       }
       commit_wgmmas();
@@ -66,17 +66,17 @@ constexpr int batch_for(int fragments) {
   return fragments == likeliest && S::kConsumerRegisters - 4 * fragments >= needed ? 4 : 2;
 }
 
-// The `Math` policy of the bfloat16 kernels. They differ in `Codes`, which loads and unpacks a
-// lane's part of a stage.
-template <Format kFormat, class TileShape, class Codes>
-class Bfloat16Math {
+// The `Math` policy of the kernels that unpack FP4 to bfloat16 or float16. They differ in `Codes`,
+// which loads and unpacks a lane's part of a stage.
+template <Format kFormat, Dtype kType, class TileShape, class Codes>
+class UnpackingMath {
  public:
   using S = TileShape;
   using Arguments = ScaleSteps;
   static constexpr float kCorrection = kSumCorrection<kFormat>;
 
   // Waits for the previous kernel.
-  FP4_DEVICE Bfloat16Math(const Product& p, const ScaleSteps& steps, const Work& work)
+  FP4_DEVICE UnpackingMath(const Product& p, const ScaleSteps& steps, const Work& work)
       : stream_(p, steps, work) {
     wait_for_previous_kernel();
     stream_.request(work.first_stage + S::team());
@@ -84,12 +84,13 @@ class Bfloat16Math {
 
   template <int kFragments>
   FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring, float (&sums)[kFragments][4]) {
-    multiply_stages<Tokens::bfloat16, batch_for<S>(kFragments), false>(
+    constexpr Operands kTypes = kType == Dtype::float16 ? Operands::float16 : Operands::bfloat16;
+    multiply_stages<kTypes, batch_for<S>(kFragments), false>(
         ring, work.first_stage + S::team(), work.end_stage, *this, sums);
   }
 
   FP4_DEVICE void begin(int stage) {
-    scales_ = PieceScales<kFormat>(stream_.bytes);
+    scales_ = PieceScales<kFormat, kType>(stream_.bytes);
     stream_.request(stage + S::kTeams);
   }
   FP4_DEVICE void load(uint32_t codes) { codes_.load(codes); }
@@ -100,7 +101,7 @@ class Bfloat16Math {
 
  private:
   ScaleStream<kFormat, S> stream_;
-  PieceScales<kFormat> scales_;
+  PieceScales<kFormat, kType> scales_;
   Codes codes_;
 };
 

@@ -20,12 +20,16 @@ struct Parameters {
   int stages_in_flight;
   MathArguments math;
   Product p;
+#ifdef FP4_X
+  int lag = uses_lag();
+  static int uses_lag() { return knob("FP4_LAG", 0); }
+#endif
 };
 
 // Stages to prefetch while the previous kernel runs. With few tokens, 16 KB keep memory busy until
 // the first copies start. More would only delay them.
 template <class S>
-constexpr int kEarlyStages = S::kTokens >= 64 ? 1 : 16 * 1024 / (S::kRows * kCodeBoxBytes);
+constexpr int kEarlyStages = S::kTokens >= 64 ? 1 : 16 * 1024 / (S::kRows * S::kCodeBytes);
 
 // Copies one team's stages of a tile.
 template <class S, class In>
@@ -44,10 +48,7 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_firs
     uint32_t barrier;
     const uint32_t stage = ring.claim(tokens, waits ? S::kTeams : in.stages_in_flight, barrier);
     if (!is_elected()) continue;
-    in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * kCodeBoxBytes);
-    if constexpr (S::kRingHasScales)
-      in.math.copy(stage + offsetof(typename S::Stage, scales), barrier, work.slice(), i,
-                   4 * work.first_row);
+    in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * S::kCodeBytes);
 #pragma unroll 1
     for (int strip = 0, token = own_tokens; strip < strips; ++strip, token += S::kStripTokens) {
 #pragma unroll
@@ -74,7 +75,7 @@ FP4_DEVICE void produce(const In& in, SharedMemory<S> shared, int team) {
 #pragma unroll 1
       for (int i = work.first_stage + team;
            i < min(work.end_stage, work.first_stage + kEarlyStages<S>); i += S::kTeams)
-        if (is_elected()) in.w.prefetch(work.slice(), work.first_row, i * kCodeBoxBytes);
+        if (is_elected()) in.w.prefetch(work.slice(), work.first_row, i * S::kCodeBytes);
       wait_for_previous_kernel();
     }
     copy_tile<S>(in, work, team, is_first, ring);
@@ -126,6 +127,13 @@ template <class Math, class S = typename Math::S>
 FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, SharedMemory<S> shared) {
   const int sharers = S::kGrouped ? 1 : in.schedule.sharers;
   RingReader<S> ring(shared, sharers);
+#ifdef FP4_X
+  if (in.lag > 0 && S::kTeams == 1) {
+    wait_for_phase(shared.full(0), 0);
+    const long long until = clock64() + threadIdx.x / kGroupThreads * in.lag;
+    while (clock64() < until) {}
+  }
+#endif
   in.schedule.template for_each_tile<S>(
       in.p, [&](const Work& work) { multiply_tile<Math>(in, work, ring, shared); });
   if (sharers > 1) meet_cluster();  // the other block may still release stages here
@@ -162,7 +170,7 @@ struct TokenRows {
 // compete with later ones for memory bandwidth.
 template <class S>
 int stages_in_flight(const Product& p, const Plan& plan) {
-  if (S::kTeams == 1) return ceil_div(kBytesInFlight, S::kRows * kCodeBoxBytes);
+  if (S::kTeams == 1) return ceil_div(kBytesInFlight, S::kRows * S::kCodeBytes);
   const bool is_short = S::kTeams == 4 && p.k <= 4 * S::kTeams * kWgmmaStageK * plan.k_split;
   return is_short ? S::kTeams : 2 * S::kTeams;
 }
@@ -172,7 +180,7 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
                      const typename Math::Arguments& arguments, const Queue& queue) {
   const Schedule schedule(p, x.rows, x.parts, plan);
   const Parameters<typename Math::Arguments> parameters = {
-      make_box_source(p.w, weight_extent(p), S::kRows, kCodeBoxBytes),
+      make_box_source(p.w, weight_extent(p), S::kRows, S::kCodeBytes),
       make_box_source(x.operand, {slices_of_x(p), x.rows, x.bytes},
                       S::kGrouped ? S::kStripTokens : schedule.tile_tokens / schedule.sharers,
                       kTokenBoxBytes),
@@ -185,19 +193,26 @@ void launch_pipeline(const Product& p, const TokenRows& x, const Plan& plan,
   launch<pipeline_kernel<Math>>(queue, grid, parameters);
 }
 
-// Both bfloat16 kernels.
-template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles, class Codes>
-void launch_bfloat16(const Product& p, const TokenRows& x, const Plan& plan, const Queue& queue) {
-  const auto launch_tile = [&](auto grouped) {
+// Calls `body` with a value of the plan's `Shape`.
+template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles, class Body>
+void with_shape(const Product& p, const Plan& plan, Body body) {
+  const auto of_tile = [&](auto grouped) {
     return [&](auto rows, auto tokens) {
-      using S = Shape<kKernel, rows(), tokens(), decltype(grouped)::value>;
-      with_format(p.format, [&](auto format) {
-        launch_pipeline<Bfloat16Math<format(), S, Codes>>(p, x, plan, ScaleSteps(p), queue);
-      });
+      body(Shape<kKernel, rows(), tokens(), decltype(grouped)::value>());
     };
   };
-  if (p.grouped) return with_tile<kGroupedTiles>(plan.tile, launch_tile(std::true_type()));
-  with_tile<kTiles>(plan.tile, launch_tile(std::false_type()));
+  if (p.grouped) return with_tile<kGroupedTiles>(plan.tile, of_tile(std::true_type()));
+  with_tile<kTiles>(plan.tile, of_tile(std::false_type()));
+}
+
+// Both kernels that unpack FP4 to 16 bits.
+template <Kernel kKernel, const auto& kTiles, const auto& kGroupedTiles, class Codes>
+void launch_16_bit(const Product& p, const TokenRows& x, const Plan& plan, const Queue& queue) {
+  with_shape<kKernel, kTiles, kGroupedTiles>(p, plan, [&]<class S>(S) {
+    with_operand_types(p, [&](auto format, auto type) {
+      launch_pipeline<UnpackingMath<format(), type(), S, Codes>>(p, x, plan, ScaleSteps(p), queue);
+    });
+  });
 }
 
 }  // namespace fp4::cuda::sm90

@@ -11,23 +11,14 @@ namespace fp4::cuda::sm90 {
 
 constexpr int kGroupThreads = 4 * kWarpSize;
 constexpr int kGroupRows = 64;
-constexpr int kCodeBoxBytes = kWgmmaStageK / 2;
 constexpr int kTokenBoxBytes = 128;
 
 // A stage covers 128 of k. Its tokens are swizzled for wgmma, and its codes are as the checkpoint
 // stores them.
 template <Kernel kKernel, int kRows, int kTokens>
 struct Stage {
-  uint8_t tokens[2][kTokens][kTokenBoxBytes];
-  uint8_t codes[kRows][kCodeBoxBytes];
-};
-
-// Only scales that a first pass has laid out can come through the ring.
-template <int kRows, int kTokens>
-struct Stage<Kernel::wgmma_fp8, kRows, kTokens> {
-  uint8_t tokens[1][kTokens][kTokenBoxBytes];
-  uint8_t codes[kRows][kCodeBoxBytes];
-  uint8_t scales[kRows][4];
+  uint8_t tokens[uses_fp8_cores(kKernel) ? 1 : 2][kTokens][kTokenBoxBytes];
+  uint8_t codes[kRows][kKernel == Kernel::wgmma_w8 ? kWgmmaStageK : kWgmmaStageK / 2];
 };
 
 struct StageBarriers {
@@ -52,19 +43,21 @@ struct Shape {
   static constexpr int kThreads = kConsumers + kGroupThreads;
 
   static constexpr bool kTakesParts = kKernel == Kernel::wgmma;
-  static constexpr bool kScalesTokens = kKernel != Kernel::wgmma_direct && !kGrouped;
+  static constexpr bool kScalesTokens = uses_fp8_cores(kKernel) || (kTakesParts && !kGrouped);
   // Otherwise lane t of a quad reads only piece t of its rows.
-  static constexpr bool kReadsAllPieces = kKernel == Kernel::wgmma_direct;
-  static constexpr bool kRingHasScales = kKernel == Kernel::wgmma_fp8;
+  static constexpr bool kReadsAllPieces =
+      kKernel == Kernel::wgmma_direct || kKernel == Kernel::wgmma_w8;
 
   using Stage = sm90::Stage<kKernel, kRows, kTokens>;
   static constexpr int kTokenBoxes = std::extent_v<decltype(Stage::tokens)>;
   static constexpr int kTokenBoxSize = sizeof(Stage::tokens[0]);
+  static constexpr int kCodeBytes = sizeof(Stage::codes[0]);  // of a row
   static constexpr int kCodesOffset = offsetof(Stage, codes);
   static constexpr int kStageBytes = round_up(sizeof(Stage), kSwizzleAlignment);
-  // Other scales pass through L1, which gets what shared memory leaves. That is 60 KB, or 28 KB if
-  // four stages would not fit otherwise.
-  static constexpr int kRoom = (4 * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
+  // The scales pass through L1, which gets what shared memory leaves. That is 60 KB, or 28 KB if
+  // there would be few stages otherwise.
+  static constexpr int kFewStages = uses_fp8_cores(kKernel) ? 5 : 4;
+  static constexpr int kRoom = (kFewStages * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
   static constexpr int kStages = std::min(kRoom / kStageBytes, 12) / kTeams * kTeams;
   static_assert(kStages >= 3 && kStages >= 2 * kTeams);
 
@@ -112,7 +105,7 @@ class SharedMemory {
 
 // `codes` is the first piece of a lane's first row. The 64-byte swizzle shuffles a row's pieces.
 FP4_DEVICE uint4 load_codes(uint32_t codes, int row, int piece) {
-  return load_shared((codes ^ 16 * piece) + row * kCodeBoxBytes);
+  return load_shared((codes ^ 16 * piece) + row * (kWgmmaStageK / 2));
 }
 
 // A lane's piece of both its rows, for kernels that unpack it word by word during a stage.
@@ -188,8 +181,8 @@ class RingReader : RingCursor<S> {
   FP4_DEVICE RingReader(SharedMemory<S> shared, int sharers)
       : RingCursor<S>(shared, S::team()),
         own_codes(
-            materialize(S::kCodesOffset + S::own_row() * kCodeBoxBytes +
-                        (S::own_row() / 2 % 4 ^ (S::kReadsAllPieces ? 0 : threadIdx.x % 4)) * 16)),
+            materialize(S::kCodesOffset + S::own_row() * S::kCodeBytes +
+                        (swizzle_of(S::own_row()) ^ (S::kReadsAllPieces ? 0 : threadIdx.x % 4)) * 16)),
         releases_(threadIdx.x % kWarpSize < sharers),
         first_empty_(sharers == 1 ? this->empty(0)
                                   : address_in_block(this->empty(0), threadIdx.x % 2)) {}
@@ -208,6 +201,10 @@ class RingReader : RingCursor<S> {
   uint32_t own_codes;  // where this lane's first piece lies in a stage
 
  private:
+  static FP4_DEVICE uint32_t swizzle_of(uint32_t row) {
+    return S::kCodeBytes == 64 ? row / 2 % 4 : row % 8;
+  }
+
   bool releases_;  // one lane of the warp for each block
   uint32_t first_empty_;
 };

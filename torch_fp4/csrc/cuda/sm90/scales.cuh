@@ -30,9 +30,11 @@ template <Format kFormat, class S>
 class ScaleStream {
  public:
   // Only prefetches, so it may run before the previous kernel is done.
-  FP4_DEVICE ScaleStream(const Product& p, const ScaleSteps& steps, const Work& work)
+  FP4_DEVICE ScaleStream(const Product& p, const ScaleSteps& steps, const Work& work,
+                         bool has_scales = true)
       : steps_(&steps),
-        end_stage_(min(work.end_stage, int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
+        end_stage_(min(has_scales ? work.end_stage : 0,
+                       int((uint32_t(p.k) / kPiece + 3 - threadIdx.x % 4) / 4))) {
     const uint32_t last = p.n - 1, row = min(work.first_row + S::own_row(), last & ~1);
     const int first = work.first_stage + S::team();
     rows_[0] = p.w.scales.row(work.slice(), p.stored_row(row)) + threadIdx.x % 2 * steps.one_piece +
@@ -77,7 +79,7 @@ class ScaleStream {
 };
 
 // The scales of one piece of two rows, as pairs to multiply with.
-template <Format kFormat>
+template <Format kFormat, Dtype kType>
 struct PieceScales {
   // MXFP4 has one scale for each row, so both rows fit in a pair.
   static constexpr int kPairs = kScalesPerPiece<kFormat>;
@@ -88,7 +90,8 @@ struct PieceScales {
     if constexpr (kPairs == 1) {
       pairs[0] = decode_scales<kFormat>(bytes[0] + (bytes[1] << 8));
     } else {
-      pairs[0] = decode_scales<kFormat>(bytes[0]), pairs[1] = decode_scales<kFormat>(bytes[1]);
+      pairs[0] = decode_weight_scales<kFormat, kType>(bytes[0]);
+      pairs[1] = decode_weight_scales<kFormat, kType>(bytes[1]);
     }
   }
 

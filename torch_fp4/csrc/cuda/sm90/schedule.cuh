@@ -105,7 +105,7 @@ class Schedule {
   // both stay in L2.
   static int panel_width(int64_t token_tiles, const Plan& plan) {
     int width = std::min<int64_t>(
-        (plan.kernel == Kernel::wgmma_fp8 ? 2048 : 1024) / plan.tile.tokens, token_tiles);
+        (uses_fp8_cores(plan.kernel) ? 2048 : 1024) / plan.tile.tokens, token_tiles);
     while (token_tiles % width != 0) --width;
     return width;
   }

@@ -22,12 +22,12 @@ FP4_DEVICE uint64_t describe_tokens(uint32_t stage, uint32_t offset) {
   return kSwizzle128 | kEightRowStride | ((stage & 0x3FFFF) / 16 + offset / 16);
 }
 
-// The B operand's type. The weights are bfloat16 if it is bfloat16, and otherwise E5M2.
-enum class Tokens { bfloat16, e4m3, e5m2 };
+// The types of the weights and of x.
+enum class Operands { bfloat16, float16, e4m3_e4m3, e5m2_e4m3, e5m2_e5m2 };
 
 // sums[64 x 8 * kCount] = a[64 x 32 bytes] * b + (accumulate ? sums : 0), in mma's fragment
 // layouts.
-template <Tokens kTokens, int kCount>
+template <Operands kTypes, int kCount>
 FP4_DEVICE void wgmma(float (&sums)[kCount][4], const uint32_t (&a)[4], uint64_t b,
                       bool accumulate);
 
@@ -63,9 +63,9 @@ FP4_DEVICE void wgmma(float (&sums)[kCount][4], const uint32_t (&a)[4], uint64_t
 #define FP4_SUMS_256 FP4_SUMS_192, FP4_SUMS(24), FP4_SUMS(25), FP4_SUMS(26), FP4_SUMS(27), \
     FP4_SUMS(28), FP4_SUMS(29), FP4_SUMS(30), FP4_SUMS(31)
 
-#define FP4_WGMMA(tokens, n, types, modifiers, operands, flag)                              \
+#define FP4_WGMMA(name, n, types, modifiers, operands, flag)                                \
   template <>                                                                               \
-  FP4_DEVICE void wgmma<Tokens::tokens>(float (&sums)[n / 8][4], const uint32_t (&a)[4],    \
+  FP4_DEVICE void wgmma<Operands::name>(float (&sums)[n / 8][4], const uint32_t (&a)[4],    \
                                         uint64_t b, bool accumulate) {                      \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;\n"                            \
                  "wgmma.mma_async.sync.aligned.m64n" #n types " {" FP4_NAMES_##n "}, "      \
@@ -75,8 +75,10 @@ FP4_DEVICE void wgmma(float (&sums)[kCount][4], const uint32_t (&a)[4], uint64_t
   }
 #define FP4_WGMMAS(n, operands, flag)                                    \
   FP4_WGMMA(bfloat16, n, "k16.f32.bf16.bf16", "1, 1, 0", operands, flag) \
-  FP4_WGMMA(e4m3, n, "k32.f32.e5m2.e4m3", "1, 1", operands, flag)        \
-  FP4_WGMMA(e5m2, n, "k32.f32.e5m2.e5m2", "1, 1", operands, flag)
+  FP4_WGMMA(float16, n, "k16.f32.f16.f16", "1, 1, 0", operands, flag)    \
+  FP4_WGMMA(e4m3_e4m3, n, "k32.f32.e4m3.e4m3", "1, 1", operands, flag)   \
+  FP4_WGMMA(e5m2_e4m3, n, "k32.f32.e5m2.e4m3", "1, 1", operands, flag)   \
+  FP4_WGMMA(e5m2_e5m2, n, "k32.f32.e5m2.e5m2", "1, 1", operands, flag)
 
 FP4_WGMMAS(16, "{%8,%9,%10,%11}, %12", "%13")
 FP4_WGMMAS(32, "{%16,%17,%18,%19}, %20", "%21")

@@ -5,7 +5,7 @@ namespace fp4::cuda {
 namespace {
 
 Plan plan_for(const Product& p, int64_t sm_count) {
-  const int k_split = ceil_div(p.k, kGemvWarpK), parts = bfloat16_parts(p);
+  const int k_split = ceil_div(p.k, kGemvWarpK), parts = x_parts(p);
   const int64_t tokens = slices_of_x(p) * p.m;
   // Of two blocks to a multiprocessor, one can make room for the next kernel early.
   // A block has a thread for each of its rows, and room for their sums.
@@ -22,7 +22,7 @@ Plan plan_for(const Product& p, int64_t sm_count) {
 void offer_plans(const Search& search) {
   const Product& p = search.p;
   if (!is_plain(p) || (p.m > 1 && !p.grouped)) return;
-  const int k_split = ceil_div(p.k, kGemvWarpK), parts = bfloat16_parts(p);
+  const int k_split = ceil_div(p.k, kGemvWarpK), parts = x_parts(p);
   if (parts > 2 || k_split * parts > kGemvMaxWarps || slices_of_x(p) * p.m > kMaxGridSide) return;
   const auto& scales = p.w.scales;
   if (scales.layout == ScaleLayout::blocked && reinterpret_cast<uintptr_t>(scales.data) % 8) return;
@@ -33,7 +33,7 @@ double gemv_us(const Product& p, const Plan& plan, const Card& card, const Costs
   const double tokens = double(slices_of_x(p)) * p.m;
   const double steps = tokens * gemv_row_pairs(p) * plan.k_split / (4 * card.sm_count);
   return c.gemv_start_us + (quantizes_slowly(p) ? c.gemv_nvfp4_x_us : 0) +
-         slowest(row_read_us(p, tokens, card, c), c.gemv_step_us * steps * bfloat16_parts(p));
+         slowest(row_read_us(p, tokens, card, c), c.gemv_step_us * steps * x_parts(p));
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ void offer_splits(const Search& search, Tile tile, Source source, bool x_pass) {
 void offer_plans(const Search& search) {
   const Product& p = search.p;
   if (p.batch_invariant && wgmma_keeps_invariance(p, search.card)) return;
-  const bool takes_pass = source_of(p) != Source::bfloat16 && bfloat16_parts(p) == 1 && p.k > 0;
+  const bool takes_pass = !is_direct(source_of(p)) && x_parts(p) == 1 && p.k > 0;
   for (Tile tile : kMmaTiles) {
     if (!search.suits(tile, p.m, 8, 16)) continue;
     offer_splits(search, tile, source_of(p), false);
@@ -27,16 +27,16 @@ void offer_plans(const Search& search) {
   }
 }
 
-double mma_us(const Product& p, const Plan& plan, const Card& card, const Costs& c) {
+double general_mma_us(const Product& p, const Plan& plan, const Card& card, const Costs& c) {
   constexpr int kSchedulers = 4;  // each with a tensor core
   const int row_tiles = plan.tile.rows / 16, token_tiles = plan.tile.tokens / 8;
   const double convert = !p.quantize_x || plan.x_pass ? c.mma_load_x_us
                          : quantizes_slowly(p)        ? c.mma_nvfp4_x_us
                                                       : c.mma_mxfp4_x_us;
   const double tensor = c.mma_tensor_factor * kSchedulers *
-                        tensor_us(plan.tile.rows, plan.tile.tokens, kMmaWarpK, card);
+                        mma_us(plan.tile.rows, plan.tile.tokens, kMmaWarpK, card);
   const double step =
-      bfloat16_parts(p) * (c.mma_unpack_us * row_tiles + convert * token_tiles + tensor);
+      x_parts(p) * (c.mma_unpack_us * row_tiles + convert * token_tiles + tensor);
   const int64_t steps = ceil_div(p.k, kMmaWarpK * plan.k_split);
   const double blocks = expected_token_tiles(p, p.m, plan.tile, c) * ceil_div(p.n, plan.tile.rows);
   const int64_t warps = std::ceil(blocks / card.sm_count) * plan.k_split;
@@ -59,6 +59,6 @@ const Descriptor kMma = {.name = "mma",
                          .has_batch_invariance = true,
                          .tiles = kMmaTiles,
                          .offer_plans = offer_plans,
-                         .estimate_us = mma_us};
+                         .estimate_us = general_mma_us};
 
 }  // namespace fp4::cuda

@@ -6,7 +6,7 @@ namespace {
 
 void offer_plans(const Search& search) {
   const Product& p = search.p;
-  if (!tma_reads_w(p) || source_of(p) != Source::bfloat16) return;
+  if (!tma_reads_w(p) || !is_direct(source_of(p))) return;
   if (p.w.scales.layout != ScaleLayout::row || (!p.grouped && p.m > kSkinnyTile.tokens)) return;
   const int64_t tiles =
       slices_of_x(p) * most_token_tiles(p, kSkinnyTile.tokens) * ceil_div(p.n, kSkinnyTile.rows);

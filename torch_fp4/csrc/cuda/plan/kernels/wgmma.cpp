@@ -4,6 +4,14 @@
 namespace fp4::cuda {
 namespace {
 
+bool has_x_pass(Kernel kernel) { return kernel == Kernel::wgmma || uses_fp8_cores(kernel); }
+
+int64_t longest_chain(Kernel kernel) {
+  return kernel == Kernel::wgmma_fp8     ? kLargest
+         : kernel == Kernel::wgmma_lossy ? kLongestFp8Chain
+                                         : kLongestChain;
+}
+
 // What fills the card when tokens are few.
 int invariant_split(const Product& p, const Card& card) {
   int split = 4;
@@ -15,16 +23,16 @@ int invariant_split(const Product& p, const Card& card) {
 
 void offer_dense(const Search& search, Kernel kernel, Tile tile) {
   const Product& p = search.p;
-  const int64_t tokens = wgmma_token_rows(p), sm_count = search.card.sm_count;
-  if (!search.suits(tile, tokens, 16, 96) || tile.tokens % (8 * wgmma_parts(p)) != 0) return;
+  const int64_t tokens = wgmma_token_rows(p, kernel), sm_count = search.card.sm_count;
+  if (!search.suits(tile, tokens, 16, 96) || tile.tokens % (8 * wgmma_parts(p, kernel)) != 0) return;
   const int64_t columns = p.slices * ceil_div(tokens, tile.tokens);
   const int64_t tiles = columns * ceil_div(p.n, tile.rows);
   const int teams = wgmma_teams(tile);
   if (tiles >= kLargest || (p.batch_invariant && teams > 1)) return;
 
   const auto offer = [&](int split, int64_t blocks, bool share_x) {
-    if (kernel != Kernel::wgmma_fp8 && p.k > kLongestChain * split * teams) return;
-    search.offer({kernel, tile, split, blocks, kernel != Kernel::wgmma_direct, share_x});
+    if (p.k <= longest_chain(kernel) * split * teams)
+      search.offer({kernel, tile, split, blocks, has_x_pass(kernel), share_x});
   };
   if (p.batch_invariant) {
     if (const int split = invariant_split(p, search.card); split > 1)
@@ -47,10 +55,10 @@ void offer_grouped(const Search& search, Kernel kernel, Tile tile) {
   const Product& p = search.p;
   // With parts, a tile starts at a multiple of eight tokens, which may cost a group one more.
   const int64_t tiles =
-      ceil_div(p.n, tile.rows) * most_token_tiles(p, tile.tokens / wgmma_parts(p));
-  if (p.k > kLongestChain || 2 * tiles >= kLargest) return;
+      ceil_div(p.n, tile.rows) * most_token_tiles(p, tile.tokens / wgmma_parts(p, kernel));
+  if (p.k > longest_chain(kernel) || 2 * tiles >= kLargest) return;
   const int64_t blocks = std::min<int64_t>(tiles, search.card.sm_count);
-  search.offer({kernel, tile, 1, blocks, kernel != Kernel::wgmma_direct});
+  search.offer({kernel, tile, 1, blocks, has_x_pass(kernel)});
 }
 
 void offer_tiles(const Search& search, Kernel kernel, std::span<const Tile> grouped_tiles = {}) {
@@ -69,7 +77,7 @@ void offer_wgmma(const Search& search) {
 
 void offer_direct(const Search& search) {
   const Product& p = search.p;
-  if (tma_reads_w(p) && source_of(p) == Source::bfloat16 && tma_reads_x(p))
+  if (tma_reads_w(p) && is_direct(source_of(p)) && tma_reads_x(p))
     offer_tiles(search, Kernel::wgmma_direct, kWgmmaDirectGroupedTiles);
 }
 
@@ -80,10 +88,26 @@ void offer_fp8(const Search& search) {
     offer_tiles(search, Kernel::wgmma_fp8);
 }
 
+void offer_lossy(const Search& search) {
+  const Product& p = search.p;
+  if (p.allows_fp8 && tma_reads_w(p))
+    offer_tiles(search, Kernel::wgmma_lossy, kWgmmaLossyGroupedTiles);
+}
+
+void offer_w8(const Search& search) {
+  const Product& p = search.p;
+  if (tma_reads_w(p) && is_direct(source_of(p)) && tma_reads_x(p))
+    offer_tiles(search, Kernel::wgmma_w8);
+}
+
 double first_pass_us(const Product& p, const Plan& plan, const Card& card, const Costs& c) {
-  if (plan.kernel == Kernel::wgmma_fp8)
-    return c.fp8_pass_start_us + c.fp8_pass_rate_us * x_millions(p) +
-           c.fp8_pass_read_factor * weight_read_us(p, card, c);
+  if (uses_fp8_cores(plan.kernel)) {
+    const bool widens_first = plan.kernel == Kernel::wgmma_lossy && has_fp4_x(p);
+    const double scale_bytes = double(p.slices) * p.n * p.k / block_size(p.format);
+    return (widens_first ? x_pass_us(p, 0, c) : 0) + c.fp8_pass_start_us +
+           c.fp8_pass_rate_us * x_millions(p) / x_parts(p) +
+           c.fp8_pass_read_factor * memory_us(scale_bytes, card);
+  }
   // Launched early, a short pass crowds onto the multiprocessors that a like product left idle,
   // and onto those of its first blocks to finish.
   constexpr int kFirstToFinish = 8;
@@ -92,20 +116,23 @@ double first_pass_us(const Product& p, const Plan& plan, const Card& card, const
   return x_pass_us(p, std::min(crowded, c.x_pass_crowded_most_us), c);
 }
 
-double unpack_us(const Plan& plan, const Costs& c) {
+double unpack_us(const Product& p, const Plan& plan, const Costs& c) {
   if (plan.kernel == Kernel::wgmma) return c.wgmma_unpack_us;
-  if (plan.kernel == Kernel::wgmma_fp8) return c.wgmma_fp8_unpack_us;
+  if (plan.kernel == Kernel::wgmma_w8) return c.wgmma_w8_unpack_us;
+  if (uses_fp8_cores(plan.kernel))
+    return c.wgmma_fp8_unpack_us + (p.format == Format::nvfp4 ? c.wgmma_nvfp4_table_us : 0);
   const int warpgroups = wgmma_teams(plan.tile) * plan.tile.rows / 64;
   return warpgroups > 2 ? c.wgmma_direct_unpack_us : c.wgmma_direct_short_unpack_us;
 }
 
 double wgmma_us(const Product& p, const Plan& plan, const Card& card, const Costs& c) {
   constexpr double kPowerLimitedFlopsPerSm = 7e8;  // about 100 microseconds' worth
-  const double columns = expected_token_tiles(p, wgmma_token_rows(p), plan.tile, c);
+  const int64_t token_rows = wgmma_token_rows(p, plan.kernel);
+  const double columns = expected_token_tiles(p, token_rows, plan.tile, c);
   const int rows = plan.tile.rows;
   double tokens = plan.tile.tokens;
   if (p.grouped)  // a group's last tile shrinks, to a quarter at the least
-    tokens = std::clamp((wgmma_token_rows(p) + active_slices(p) * tokens / 8) / columns, tokens / 4,
+    tokens = std::clamp((token_rows + active_slices(p) * tokens / 8) / columns, tokens / 4,
                         tokens);
   const int teams = wgmma_teams(plan.tile), sharers = plan.share_x ? 2 : 1;
   const double tiles = columns * ceil_div(p.n, sharers * rows) * sharers;
@@ -117,12 +144,12 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card, const Cost
       is_long ? (std::ceil(exact_waves) + exact_waves) / 2 : std::ceil(exact_waves);
   const double stages = waves * round_up(ceil_div(p.k, kWgmmaStageK * plan.k_split), teams);
 
-  const int token_bytes = plan.kernel == Kernel::wgmma_fp8 ? 1 : 2;
+  const int token_bytes = uses_fp8_cores(plan.kernel) ? 1 : 2;
   const double tensor =
-      c.wgmma_tensor_factor * tensor_us(64, tokens, kWgmmaStageK, card) * token_bytes / 2;
-  const double unpack = unpack_us(plan, c) + c.wgmma_contention_factor * tensor;
+      (plan.kernel == Kernel::wgmma_fp8 ? c.wgmma_promotion_factor : 1) * c.wgmma_tensor_factor * tensor_us(64, tokens, kWgmmaStageK, card) * token_bytes / 2;
+  const double unpack = unpack_us(p, plan, c) + c.wgmma_contention_factor * tensor;
   const double multiply = stages * rows / 64 * slowest(unpack, tensor);
-  const double stage_kb = 1e-3 * kWgmmaStageK * (rows / 2 + tokens * token_bytes);
+  const double stage_kb = 1e-3 * kWgmmaStageK * (rows * bits_per_element(p.w.dtype) / 8 + tokens * token_bytes);
   const double loop =
       slowest(multiply, stages * stage_kb * c.wgmma_copy_kb_us, weight_read_us(p, card, c));
 
@@ -163,5 +190,19 @@ const Descriptor kWgmmaFp8 = {.name = "wgmma_fp8",
                               .tiles = kWgmmaFp8Tiles,
                               .offer_plans = offer_fp8,
                               .estimate_us = wgmma_us};
+
+const Descriptor kWgmmaLossy = {.name = "wgmma_lossy",
+                                .needs_hopper = true,
+                                .tiles = kWgmmaLossyTiles,
+                                .offer_plans = offer_lossy,
+                                .estimate_us = wgmma_us};
+
+const Descriptor kWgmmaW8 = {.name = "wgmma_w8",
+                             .needs_hopper = true,
+                             .takes_fp4_weights = false,
+                             .takes_fp8_weights = true,
+                             .tiles = kWgmmaW8Tiles,
+                             .offer_plans = offer_w8,
+                             .estimate_us = wgmma_us};
 
 }  // namespace fp4::cuda

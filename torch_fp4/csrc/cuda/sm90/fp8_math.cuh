@@ -1,0 +1,86 @@
+// The `Math` policy of the kernels on the FP8 tensor cores.
+#pragma once
+
+#include "cuda/sm90/fp8_tables.cuh"
+#include "cuda/sm90/main_loop.cuh"
+
+namespace fp4::cuda::sm90 {
+
+struct Fp8Arguments {
+  ScaleSteps steps;
+  const uint8_t* tops;  // [slices, n], as the rows are stored
+};
+
+// Those tensor cores keep only about 14 bits of an accumulator. Unless kInterval is zero, the main
+// loop adds it to a float32 total after that many stages.
+template <Format kFormat, Operands kTypes, int kInterval, class TileShape>
+class Fp8Math {
+ public:
+  using S = TileShape;
+  using Arguments = Fp8Arguments;
+  static constexpr float kCorrection = 1;
+
+  // Waits for the previous kernel.
+  FP4_DEVICE Fp8Math(const Product& p, const Arguments& in, const Work& work)
+      : stream_(p, in.steps, work) {
+    wait_for_previous_kernel();
+    stream_.request(work.first_stage);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = min(work.first_row + int(S::own_row()) + i, int(p.n) - 1);
+      tops_[i] = load<uint8_t>(in.tops + (work.slice() * int(p.n) + int(p.stored_row(row))));
+    }
+  }
+
+  template <int kFragments>
+  FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring, float (&sums)[kFragments][4]) {
+    rows_[0] = RowTables<kFormat>(tops_[0]), rows_[1] = RowTables<kFormat>(tops_[1]);
+    if constexpr (kInterval == 0) {
+      multiply_stages<kTypes, 2, false>(ring, work.first_stage, work.end_stage, *this, sums);
+    } else {
+      // Warpgroups pause at different times, so that the tensor cores always have work.
+      int length = warp_uniform(kInterval >> threadIdx.x / kGroupThreads);
+      for (int first = work.first_stage; first < work.end_stage;
+           first += length, length = kInterval) {
+        float short_sums[kFragments][4];
+        multiply_stages<kTypes, 2, true>(ring, first, min(first + length, work.end_stage), *this,
+                                         short_sums);
+#pragma unroll
+        for (int i = 0; i < 4 * kFragments; ++i) sums[i / 4][i % 4] += short_sums[i / 4][i % 4];
+      }
+    }
+  }
+
+  FP4_DEVICE void begin(int stage) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) rows_[row].of_piece(stream_.bytes[row], tables_[row]);
+    stream_.request(stage + 1);
+  }
+  FP4_DEVICE void load(uint32_t codes) { codes_.load(codes); }
+
+  // One word of codes supplies one wgmma step.
+  template <int kBatch>
+  FP4_DEVICE void operator()(int first_step, uint32_t (&a)[kBatch][4]) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int j = 0, word = first_step; j < kBatch; ++j, ++word)
+        tables_[row][scale_of_word<kFormat>(word)].decode(codes_.word(row, word), a[j][row],
+                                                          a[j][2 + row]);
+    }
+  }
+
+ private:
+  ScaleStream<kFormat, S> stream_;
+  uint32_t tops_[2];
+  RowTables<kFormat> rows_[2];
+  BlockTable tables_[2][kScalesPerPiece<kFormat>];
+  OwnPieces codes_;
+};
+
+// For precision="fp8".
+template <Format kFormat, class S>
+using LossyMath =
+    Fp8Math<kFormat, kFormat == Format::nvfp4 ? Operands::e4m3_e4m3 : Operands::e5m2_e4m3, 0, S>;
+
+}  // namespace fp4::cuda::sm90
