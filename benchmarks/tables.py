@@ -22,7 +22,11 @@ _MEANS = {
     "floor": ("time / floor", (OURS, "floor")),
     "copy": ("time / copy", (OURS, "copy")),
     "bf16": ("speed-up over bf16", ("bf16", OURS)),
+    "bf16_x": ("speed-up over bfloat16 x", ("bf16_x", OURS)),
+    "exact": ("speed-up over exact", ("exact", OURS)),
     "humming": ("speed-up over Humming", ("humming", OURS)),
+    "humming_fp8": ("speed-up over Humming with FP8", ("humming_fp8", OURS)),
+    "marlin": ("speed-up over Marlin", ("marlin", OURS)),
 }
 
 
@@ -57,11 +61,14 @@ def rows(file: str, *groups: str) -> str:
     if missing := set(groups) - {result.group for result in results}:
         raise ValueError(f"{file} has no group {', '.join(sorted(missing))}")
     contenders = contenders_of(results)
+    labels = {"format": "format", "shape": "shape"}
+    if len({(result.format, result.shape) for result in results}) < len(results):
+        labels["variant"] = "operands"
     lines = [
-        [result.format, result.shape, *(_time(result, name) for name in contenders)]
-        for result in results
+        [*(getattr(each, field) for field in labels), *(_time(each, name) for name in contenders)]
+        for each in results
     ]
-    return _table(["format", "shape", *contenders], lines)
+    return _table([*labels.values(), *contenders], lines)
 
 
 def with_current_tables(text: str) -> str:

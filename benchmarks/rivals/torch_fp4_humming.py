@@ -1,7 +1,8 @@
 """Humming (`humming-kernels`), the fastest other FP4 library on Hopper, at its best settings.
 
 It gets the row's shape and format with bfloat16 activations, whatever x the row has, and its own
-repacked weight. Written against version 0.1.21.
+repacked weight. In `fp8_trials` its call first rounds each row of x to FP8, which only MXFP4
+allows. Written against version 0.1.21.
 """
 
 import contextlib
@@ -17,14 +18,16 @@ from tqdm import tqdm
 
 from torch_fp4._bench.groups import Row
 from torch_fp4._bench.timing import Trial, rotation
+from torch_fp4._bench.trials import assert_roughly
 from torch_fp4._testing.cases import Case
 
 _WEIGHT_CONFIGS = {
     "nvfp4": {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "mxfp4": {"group_size": 32, "scale_dtype": "float8e8m0"},
 }
-# Humming adds partial sums in bfloat16. This catches a wrong call, and does not judge accuracy.
-_MAX_RELATIVE_ERROR = 0.02
+_BF16, _FP8 = "bfloat16", "float8e4m3"
+# Humming adds partial sums in bfloat16, and rounding x to FP8 costs 0.027.
+_MAX_RELATIVE_ERROR = {_BF16: 0.02, _FP8: 0.05}
 
 
 def _weight_only(case: Case) -> Case:
@@ -33,7 +36,7 @@ def _weight_only(case: Case) -> Case:
     return Case(case.format, sum(sizes) if sizes else case.m, case.n, case.k, group_sizes=sizes)
 
 
-def _empty_layer(case: Case, device: torch.device) -> Any:
+def _empty_layer(case: Case, x_type: str, device: torch.device) -> Any:
     from humming.layer import HummingLayer
 
     with device:
@@ -41,6 +44,7 @@ def _empty_layer(case: Case, device: torch.device) -> Any:
             shape_n=case.n,
             shape_k=case.k,
             weight_config={"dtype": "float4e2m1", **_WEIGHT_CONFIGS[case.format]},
+            input_config={"dtype": x_type},
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
             num_experts=len(case.group_sizes) if case.group_sizes else None,
@@ -61,12 +65,14 @@ def _configs(case: Case, layer: Any) -> list[tuple[str, str]]:
     ]
 
 
-def compile_kernels(rows: Iterable[Row], device: torch.device) -> None:
+def compile_kernels(rows: Iterable[Row], fp8_rows: Iterable[Row], device: torch.device) -> None:
     """Compiles on all cores what `trials` would compile on one, which also reports any failure."""
     kernels: set[tuple[str, str, str]] = set()
-    for case in {_weight_only(row.case) for row in rows}:
+    products = {(_weight_only(row.case), _BF16) for row in rows}
+    products |= {(_weight_only(row.case), _FP8) for row in fp8_rows}
+    for case, x_type in products:
         with contextlib.suppress(Exception):
-            layer = _empty_layer(case, device)
+            layer = _empty_layer(case, x_type, device)
             layer.transform()
             kernels |= {(layer.humming_config.to_str(), *pair) for pair in _configs(case, layer)}
     if not kernels:
@@ -86,12 +92,16 @@ def compile_kernels(rows: Iterable[Row], device: torch.device) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def trials(row: Row, device: torch.device) -> list[Trial]:
+def fp8_trials(row: Row, device: torch.device) -> list[Trial]:
+    return trials(row, device, _FP8)
+
+
+def trials(row: Row, device: torch.device, x_type: str = _BF16) -> list[Trial]:
     from humming.forward import humming_forward
 
     case = _weight_only(row.case)
     operands = case.build(device)
-    layer = _empty_layer(case, device)
+    layer = _empty_layer(case, x_type, device)
     layer.weight.data.copy_(operands.w.view(torch.int32))
     layer.weight_scale.data.view(torch.uint8).copy_(operands.w_scale)
     if case.format == "nvfp4":
@@ -111,10 +121,7 @@ def trials(row: Row, device: torch.device) -> list[Trial]:
     )
 
     def check(result: torch.Tensor) -> None:
-        expected = operands.expected
-        error = float((result - expected).norm() / expected.norm())
-        if not error <= _MAX_RELATIVE_ERROR:
-            raise AssertionError(f"wrong result: the relative error is {error:.2g}")
+        assert_roughly(result, operands.expected, _MAX_RELATIVE_ERROR[x_type])
 
     weights = rotation(layer.weight.data, layer.weight_scale.data)
     return [

@@ -1,5 +1,6 @@
 """`python -m torch_fp4` and the quick start: what they say and how they exit, never how fast."""
 
+import itertools
 import json
 import math
 import os
@@ -113,6 +114,7 @@ def test_bench_prints_what_it_writes(cli):
     ("options", "title"),
     [
         ("--x packed --scale-layout blocked", "packed x, blocked scales"),
+        ("--precision fp8", "bfloat16 x, row scales, precision=fp8"),
         ("--x fp8", "fp8 x, row scales"),
         (
             "--quantize-x --format mxfp4 --scale-layout aiter",
@@ -162,6 +164,73 @@ def test_weights_rotate_through_distinct_memory():
     (trial,) = trials.ours(row, torch.device("cpu"))
     sizes = {t.data_ptr(): t.nbytes for call in trial.calls for t in call.args[1:]}
     assert sum(sizes.values()) >= 256 * 2**20
+    assert trial.calls[0].keywords == {"format": "nvfp4"}
+
+
+def test_brief_copies_are_fewer_and_each_is_like_the_original():
+    tensors = torch.randn(3, 5).T, torch.arange(7, dtype=torch.uint8)
+    with timing.brief():
+        _, *copies = timing.rotation(*tensors)
+    assert (1 + len(copies), len(timing.rotation(*tensors))) == (256, 1024)
+    for earlier, later in itertools.pairwise(copies):
+        for original, before, copy in zip(tensors, earlier, later, strict=True):
+            assert torch.equal(copy, original)
+            assert copy.stride() == original.stride()
+            assert copy.data_ptr() - before.data_ptr() == 512
+
+
+def test_a_brief_run_says_so(cli):
+    assert "timed briefly" in cli(f"{TINY} --brief --json run.json")[1]
+    assert json.loads(Path("run.json").read_text())["brief"] is True
+    assert "timed briefly" in cli("bench --from-json run.json")[1]
+
+
+def test_an_interrupted_run_keeps_every_finished_row(cli, monkeypatch):
+    times = [1, 2, 3]
+
+    def time_or_interrupt(_):
+        if not times:
+            raise KeyboardInterrupt
+        return times.pop()
+
+    monkeypatch.setattr(timing, "cpu_us", time_or_interrupt)
+    assert cli(f"{TINY} --rivals none --json run.json")[0] == 130
+    assert len(json.loads(Path("run.json").read_text())["results"]) == 3
+
+
+def test_own_rivals_make_the_same_call_but_for_one_thing(cli, monkeypatch):
+    timed, ours = [], trials.ours
+    monkeypatch.setattr(trials, "ours", lambda row, at: timed.append(row.case) or ours(row, at))
+    options = "--format mxfp4 --x packed --precision fp8 --rivals bf16_x exact"
+    status, out, _ = cli(f"bench --device cpu --brief --shape 2x48x64 {options}")
+    assert (status, "FAILED" in out) == (0, False)
+    kinds = ("packed", "fp8"), ("bfloat16", "fp8"), ("packed", "exact")
+    assert timed == [Case("mxfp4", 2, 48, 64, x=x, precision=each) for x, each in kinds]
+
+
+def test_drawn_shapes_are_ragged_and_of_bounded_work():
+    cases = [row.case for row in GROUPS["shapes"]]
+    nvfp4 = [case for case in cases if case.format == "nvfp4"]
+    assert len(set(cases)) == 300
+    assert max(case.m * case.n * case.k for case in cases) <= 5e11
+    assert 0.25 < sum(case.n % 64 > 0 for case in cases) / len(cases) < 0.4
+    assert 0.15 < sum(case.k % 32 == 16 for case in nvfp4) / len(nvfp4) < 0.35
+    assert all(case.k % reference.BLOCK_SIZE[case.format] == 0 for case in cases)
+
+
+def test_a_long_table_names_its_worst_row(cli):
+    rows = [
+        Result("shapes", "", "nvfp4", f"{m}x64x64", times_us={"torch_fp4": m, "bf16": 40})
+        for m in range(60, 0, -1)
+    ]
+    rows[-1].times_us["humming_fp8"] = 3
+    Path("run.json").write_text(Report("a card", {}, rows).to_json())
+    mean, against_bf16, _ = cli("bench --from-json run.json")[1].splitlines()[-3:]
+    assert mean.endswith(" 3.00x")  # of the one row that the rival entered
+    assert against_bf16 == (
+        "  4 of 60 measured rows take over 1.4x as long as bf16; "
+        "the worst is nvfp4 60x64x64, at 1.50x"
+    )
 
 
 def test_plots_of_a_run_and_of_its_json(cli):
@@ -203,6 +272,7 @@ def test_plot_of_a_sweep(cli):
         ("info --shape 1x16x32 --scale-layout aiter", "needs --format mxfp4"),
         ("info --shape 1x16x32 --x fp8 --quantize-x", "needs a float x"),
         ("info --format nvfp4", "need a --shape"),
+        ("bench --precision fp8", "need a --shape"),
         ("info --card voodoo2", "invalid choice"),
         ("check --device cuda:99", "got 'cuda:99'"),
         ("bench --group m3", "invalid choice"),

@@ -23,6 +23,13 @@ def site(tmp_path, monkeypatch):
     rivals.humming.cache_clear()
     yield tmp_path
     rivals.humming.cache_clear()
+    rivals.marlin.cache_clear()
+
+
+def rivals_of(group, *names):
+    """The rivals that each format's rows get."""
+    runner = Runner(GPU, bench._rivals([*names] or None, GPU))
+    return {(row.case.format, *runner.contenders(row)[1:]) for row in GROUPS[group]}
 
 
 def test_a_checkout_times_humming_by_default():
@@ -34,11 +41,31 @@ def test_a_checkout_times_humming_by_default():
 
 def test_the_adapter_compiles_for_its_own_rows_only(monkeypatch):
     asked = []
-    adapter = SimpleNamespace(trials=None, compile_kernels=lambda rows, _: asked.extend(rows))
+    adapter = SimpleNamespace(
+        trials=None, fp8_trials=None, compile_kernels=lambda *arguments: asked.extend(arguments)
+    )
+    products = GROUPS["m1"] + GROUPS["middle_fp8"]
     with monkeypatch.context() as patch:
         patch.setattr(rivals, "humming", lambda: adapter)
-        Runner(GPU, ["humming"]).prepare(GROUPS["m1"] + GROUPS["convert"])
-    assert asked == GROUPS["m1"]
+        Runner(GPU, ["humming", "humming_fp8"]).prepare(products + GROUPS["convert"])
+    assert asked == [products, GROUPS["middle_fp8"][2:], GPU]
+
+
+@pytest.mark.parametrize(("group", "own"), [("prefill_fp8", "exact"), ("narrow_x", "bf16_x")])
+def test_humming_may_narrow_x_where_we_do(group, own):
+    both = "floor", "bf16", own, "humming"
+    assert rivals_of(group) == {("nvfp4", *both), ("mxfp4", *both, "humming_fp8")}
+    assert rivals_of(group, "humming_fp8") == {("nvfp4",), ("mxfp4", "humming_fp8")}
+    assert rivals_of("prefill", "humming") == {("nvfp4", "humming"), ("mxfp4", "humming")}
+
+
+def test_marlin_runs_only_if_named_and_only_on_one_matrix(site, monkeypatch):
+    (site / "vllm.py").write_text("raise AssertionError('vLLM was imported')")
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    assert "marlin" not in bench._rivals(None, GPU)
+    assert rivals.marlin.cache_info().currsize == 0
+    assert rivals_of("batches", "marlin") == {("nvfp4", "marlin"), ("mxfp4", "marlin")}
+    assert rivals_of("moe", "marlin") == {("mxfp4",)}
 
 
 def test_a_wheel_needs_the_adapter_installed(site, monkeypatch):
@@ -53,4 +80,4 @@ def test_a_wheel_needs_the_adapter_installed(site, monkeypatch):
     shutil.copy(adapter, site)
     importlib.invalidate_caches()
     rivals.humming.cache_clear()
-    assert bench._rivals(["humming"], GPU) == ["humming"]
+    assert bench._rivals(["humming"], GPU) == ["humming", "humming_fp8"]

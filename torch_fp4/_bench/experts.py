@@ -49,6 +49,7 @@ def _module(operands: ExpertsOperands, weights: tuple[Tensor, ...]) -> Experts:
         own["weight_global_scale"] = stack.w_global_scale
         state |= {f"{name}.{key}": value for key, value in own.items() if value is not None}
     module.load_state_dict(state, assign=True)
+    module.precision = case.precision
     return module.requires_grad_(False)
 
 

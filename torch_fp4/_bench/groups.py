@@ -4,6 +4,7 @@ import dataclasses
 import math
 import random
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -34,6 +35,8 @@ class Row:
             words[0] = f"{self.job}, {case.x}"
         if case.quantize_x:
             words.append("quantize_x")
+        if self.precision != "exact":
+            words.append(f"precision={self.precision}")
         if self.streams:
             words.append(f"streams={self.streams}")
         if self.layer:
@@ -54,6 +57,20 @@ class Row:
             return self.layer.shape
         is_conversion = self.job in ("quantize", "dequantize")
         return f"{self.case.n}x{self.case.k}" if is_conversion else self.case.shape
+
+    @property
+    def precision(self) -> str:
+        return (self.layer or self.case).precision
+
+    def exact(self) -> "Row":
+        """The same call without the permission to use FP8."""
+        layer = self.layer and dataclasses.replace(self.layer, precision="exact")
+        case = dataclasses.replace(self.case, precision="exact")
+        return dataclasses.replace(self, case=case, layer=layer)
+
+    def with_bfloat16_x(self) -> "Row":
+        case = dataclasses.replace(self.case, x="bfloat16", quantize_x=False, x_scale_layout="row")
+        return dataclasses.replace(self, case=case)
 
 
 _FORMATS = ("nvfp4", "mxfp4")
@@ -100,6 +117,7 @@ _DRAWN_KINDS = {
     "quantize_x": 2,
     "grouped": 3,
 }  # by weight
+_MOST_MULTIPLY_ADDS = 5e11  # 1.5 ms in bfloat16 on an H100
 _SWEEP_M = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 
 
@@ -116,6 +134,15 @@ def _rows(formats: Iterable[str], shapes: Iterable[tuple[int, ...]], **options: 
 
 def _llama(*token_counts: int) -> list[tuple[int, ...]]:
     return [(m, n, k) for m in token_counts for n, k in _LLAMA_8B]
+
+
+def _large_llama(*token_counts: int) -> list[tuple[int, ...]]:
+    return [(m, n, k) for m in token_counts for n, k in _LLAMA_8B[1:]]
+
+
+def _batches(*token_counts: int) -> list[Row]:
+    down = [(m, *_LLAMA_8B[2]) for m in token_counts]
+    return [*_rows(["nvfp4"], _llama(*token_counts)), *_rows(["mxfp4"], down)]
 
 
 def _between(m: int) -> list[Row]:
@@ -165,22 +192,36 @@ def _skewed(experts: int, mean_tokens: int) -> tuple[int, ...]:
     return tuple(choices.count(expert) for expert in range(experts))
 
 
-def _experts(token_counts: Iterable[int], routing: str = "even") -> list[Row]:
+def _experts(token_counts: Iterable[int], **common: Any) -> list[Row]:
     layers = [
-        ExpertsCase(format, tokens, *sizes, routing=routing, **options)
+        ExpertsCase(format, tokens, *sizes, **options | common)
         for format, sizes, options in _MIXTURES
         for tokens in token_counts
     ]
     return [Row(layer.projections[0], layer=layer) for layer in layers]
 
 
+def _log_uniform(draw: random.Random, least: float, most: float, multiple: int = 1) -> int:
+    return multiple * round(least * math.pow(most / least, draw.random()) / multiple)
+
+
+def _drawn_dense(seed: int) -> Row:
+    """A product with bfloat16 x, whose N and K need not suit any tile."""
+    draw = random.Random(seed)
+    size, format = partial(_log_uniform, draw), draw.choice(_FORMATS)
+    n_multiple = 1 if draw.random() < 1 / 3 else 64
+    has_odd_block = format == "nvfp4" and draw.random() < 1 / 4
+    while True:
+        m, n, k = size(1, 8192), size(64, 32768, n_multiple), size(128, 32768, 32)
+        k += 16 * has_odd_block
+        if m * n * k <= _MOST_MULTIPLY_ADDS:
+            return _rows([format], [(m, n, k)])[0]
+
+
 def _drawn(seed: int) -> Row:
     """A product of any common kind, on weights of 4 to about 500 million elements."""
     draw = random.Random(seed)
-
-    def size(least: float, most: float, multiple: int = 1) -> int:
-        return multiple * round(least * math.pow(most / least, draw.random()) / multiple)
-
+    size = partial(_log_uniform, draw)
     format, k = draw.choice(_FORMATS), size(512, 32768, 64)
     kind = draw.choices(list(_DRAWN_KINDS), list(_DRAWN_KINDS.values()))[0]
     if kind == "grouped":
@@ -212,24 +253,35 @@ GROUPS: dict[str, list[Row]] = {
     "m4": _rows(_FORMATS, _llama(4)),
     "m16": _rows(_FORMATS, _llama(16)),
     "middle": _rows(_FORMATS, _llama(64, 256)),
+    "middle_fp8": _rows(_FORMATS, _large_llama(256), precision="fp8"),
+    "batches": _batches(4, 8, 16, 32, 64, 128, 256),
     "mxfp4_mm": _rows(["mxfp4"], _MM_CONTEST, quantize_x=True, w_scale_layout="aiter"),
+    "m2048": _rows(_FORMATS, _llama(2048)),
     "prefill": _rows(_FORMATS, _llama(4096)),
+    "prefill_fp8": _rows(_FORMATS, _llama(4096), precision="fp8"),
     "prefill_w4a4": [
         *_rows(["mxfp4"], _llama(4096), quantize_x=True),
         *_rows(["mxfp4"], _llama(4096), quantize_x=True, w_scale_layout="aiter"),
     ],
+    "narrow_x": [
+        *_rows(_FORMATS, _large_llama(256, 4096), x="fp8"),
+        *_rows(_FORMATS, _large_llama(256, 4096), quantize_x=True),
+    ],
+    "float16": _rows(["nvfp4"], _llama(1, 4, 16, 64, 256, 4096), x="float16"),
     "packed": _rows(["nvfp4"], _PACKED_GEMM, x="packed"),
     "layers": [row for format, m, n, k in _OTHER_LAYERS for row in _rows([format], [(m, n, k)])],
     "moe": _moe((tokens,) * experts for experts, tokens in _EXPERT_LOADS),
     "moe_skewed": _moe(_skewed(*load) for load in _EXPERT_LOADS[1:]),
     "experts": _experts([1, 16, 128, 4096]),
-    "experts_skewed": _experts([16, 128, 4096], "skewed"),
+    "experts_skewed": _experts([16, 128, 4096], routing="skewed"),
+    "experts_fp8": _experts([4096], precision="fp8"),
     "swiglu": _rows(["nvfp4"], [(m, 28672, 4096) for m in (1, 16, 256)], gate="halves"),
     "fused": [*_fused(1), *_fused(16)],
     "invariant": [
         Row(row.case, batch_invariant=True) for row in _rows(["nvfp4"], _llama(1, 16, 256, 4096))
     ],
     "sweep": _rows(["nvfp4"], [(m, 14336, 4096) for m in _SWEEP_M]),
+    "shapes": [*_rows(["nvfp4"], [(1024, 4096, 4112)]), *map(_drawn_dense, range(299))],
     "plans": [_drawn(seed) for seed in range(400)],
     "convert": _convert(),
     "host": [

@@ -8,7 +8,15 @@ from matplotlib.figure import Figure
 
 from torch_fp4._bench.report import OURS, Report, Result
 
-_COLORS = {OURS: "#0072b2", "humming": "#e69f00", "floor": "#999999"}
+_COLORS = {
+    OURS: "#0072b2",
+    "exact": "#56b4e9",
+    "bf16_x": "#cc79a7",
+    "humming": "#e69f00",
+    "humming_fp8": "#d55e00",
+    "marlin": "#009e73",
+    "floor": "#999999",
+}
 _WIDTH_INCHES = 8
 _SWEEP_INCHES = 4.5
 
@@ -59,7 +67,7 @@ def _draw_sweep(axes: Axes, results: list[Result]) -> None:
             for time, m in zip(times, ms, strict=True)
         ]
         axes.plot(ms, ideal, "--", color=_COLORS["floor"], label="ideal")
-    for name in (OURS, "humming"):
+    for name in (OURS, "humming", "marlin"):
         if any(name in result.times_us for result in results):
             axes.plot(ms, _speed_ups(results, name, "bf16"), ".-", color=_COLORS[name], label=name)
     axes.axhline(1, color="black", linewidth=0.8)

@@ -44,8 +44,12 @@ def sections(results: Iterable[Result]) -> dict[tuple[str, str], list[Result]]:
 
 
 def mean_ratio(results: Iterable[Result], numerator: str, denominator: str) -> float | None:
-    """The geometric mean; None if a row is missing, as a mean over the rest would mislead."""
-    ratios = [result.ratio(numerator, denominator) for result in results]
+    """The geometric mean over the rows that both entered.
+
+    It is None if either failed on one, as a mean over the rest would mislead.
+    """
+    entered = [each for each in results if {numerator, denominator} <= {*contenders_of([each])}]
+    ratios = [result.ratio(numerator, denominator) for result in entered]
     known = [ratio for ratio in ratios if ratio is not None]
     return statistics.geometric_mean(known) if known and len(known) == len(ratios) else None
 
@@ -55,6 +59,7 @@ class Report:
     device: str
     versions: dict[str, str]
     results: list[Result] = dataclasses.field(default_factory=list)
+    brief: bool = False
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1) + "\n"

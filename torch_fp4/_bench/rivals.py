@@ -1,4 +1,4 @@
-"""Finds the adapter that times Humming. It follows Humming's internals, so no wheel ships it."""
+"""Finds the adapters that time other libraries. They use internals, so no wheel ships them."""
 
 import functools
 import importlib.machinery
@@ -12,10 +12,21 @@ _FOLDER_IN_A_CHECKOUT = Path(__file__).resolve().parents[2] / "benchmarks" / "ri
 
 @functools.cache
 def humming() -> ModuleType | None:
-    """The adapter, with `trials` and `compile_kernels`, if both it and Humming are there."""
+    """The adapter, with `trials`, `fp8_trials` and `compile_kernels`."""
+    return _adapter("torch_fp4_humming", "humming")
+
+
+@functools.cache
+def marlin() -> ModuleType | None:
+    """The adapter, with `trials`."""
+    return _adapter("torch_fp4_marlin", "vllm")
+
+
+def _adapter(name: str, library: str) -> ModuleType | None:
+    """None unless both the adapter and its library are there."""
     folders = [str(_FOLDER_IN_A_CHECKOUT), *sys.path]
-    spec = importlib.machinery.PathFinder.find_spec("torch_fp4_humming", folders)
-    if spec is None or spec.loader is None or importlib.util.find_spec("humming") is None:
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec is None or spec.loader is None or importlib.util.find_spec(library) is None:
         return None
     adapter = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(adapter)

@@ -26,8 +26,11 @@ _RIVALS_BY_JOB: dict[str, dict[str, _Prepare]] = {
     "dequantize": {"copy": trials.copy_floor},
 }
 _RIVALS_OF_LAYERS: dict[str, _Prepare] = {"floor": experts.read_floor, "bf16": experts.dense}
-RIVALS = ("floor", "copy", "bf16", "float32", "humming")
-GPU_ONLY_RIVALS = ("floor", "humming")
+# These rivals are torch_fp4 itself, on a row that differs in one respect.
+_OWN_RIVALS: dict[str, Callable[[Row], Row]] = {"bf16_x": Row.with_bfloat16_x, "exact": Row.exact}
+RIVALS = ("floor", "copy", *_DENSE, *_OWN_RIVALS, "humming", "humming_fp8", "marlin")
+GPU_ONLY_RIVALS = ("floor", "humming", "humming_fp8", "marlin")
+_MOST_CACHED_SHARE_OF_MEMORY = 0.25
 
 
 @contextlib.contextmanager
@@ -43,26 +46,45 @@ class Runner:
     def __init__(self, device: torch.device, rival_names: Sequence[str]) -> None:
         self._device = device
         self._rivals = rival_names
-        self._humming = rivals.humming() if "humming" in rival_names else None
+        self._humming = rivals.humming() if {"humming", "humming_fp8"} & {*rival_names} else None
+        self._marlin = rivals.marlin() if "marlin" in rival_names else None
+        self._own_times_us: dict[Row, float] = {}
         self._rival_times_us: dict[tuple[object, ...], float] = {}
 
     def contenders(self, row: Row) -> list[str]:
-        return [OURS, BEST_PLAN] if row.job == "plans" else list(self._trial_makers(row))
+        return [OURS, BEST_PLAN] if row.job == "plans" else [OURS, *self._rival_timers(row)]
+
+    def _rival_timers(self, row: Row) -> dict[str, Callable[[], float]]:
+        timers: dict[str, Callable[[], float]] = {
+            name: partial(self._rival_time_us, name, prepare, row)
+            for name, prepare in self._trial_makers(row).items()
+        }
+        for name, vary in _OWN_RIVALS.items():
+            if row.job == "product" and vary(row) != row:
+                timers[name] = partial(self._own_time_us, vary(row))
+        return {name: timers[name] for name in self._rivals if name in timers}
 
     def _trial_makers(self, row: Row) -> dict[str, _Prepare]:
-        able = _RIVALS_BY_JOB[row.job]
-        if self._humming and row.job == "product":
-            able = able | {"humming": self._humming.trials}
+        able, case = dict(_RIVALS_BY_JOB[row.job]), row.case
         if row.layer:
-            able = {name: prepare for name, prepare in _RIVALS_OF_LAYERS.items() if name in able}
-        ours = experts.ours if row.layer else trials.ours
-        return {OURS: ours} | {name: able[name] for name in able if name in self._rivals}
+            return {name: prepare for name, prepare in _RIVALS_OF_LAYERS.items() if name in able}
+        if self._humming and row.job == "product":
+            able["humming"] = self._humming.trials
+            if case.format == "mxfp4" and (case.has_narrow_x or case.precision == "fp8"):
+                able["humming_fp8"] = self._humming.fp8_trials
+        is_one_matrix = case.group_sizes is None and case.slices in (None, 1)
+        if self._marlin and row.job == "product" and is_one_matrix:
+            able["marlin"] = self._marlin.trials
+        return able
 
     def prepare(self, rows: Sequence[Row]) -> None:
         """Does ahead of time the work that is faster in bulk."""
         if self._humming:
-            against_humming = [row for row in rows if "humming" in self.contenders(row)]
-            self._humming.compile_kernels(against_humming, self._device)
+            bf16_rows, fp8_rows = (
+                [row for row in rows if name in self.contenders(row)]
+                for name in ("humming", "humming_fp8")
+            )
+            self._humming.compile_kernels(bf16_rows, fp8_rows, self._device)
 
     def measure(self, group: str, row: Row) -> Result:
         result = Result(group, row.variant, row.case.format, row.shape)
@@ -70,21 +92,29 @@ class Runner:
             with _noting_failure(result, OURS, BEST_PLAN):
                 competing_plans.measure(row, self._device, result)
         else:
-            for name, prepare in self._trial_makers(row).items():
+            with _noting_failure(result, OURS):
+                result.kernel = self._kernel(row)
+                result.times_us[OURS] = self._own_time_us(row)
+            for name, timer in self._rival_timers(row).items():
                 with _noting_failure(result, name):
-                    self._measure_contender(name, prepare, row, result)
-        # The memory of dead graphs returns only here. A faulted device has been reported above.
-        with contextlib.suppress(RuntimeError):
-            torch.cuda.empty_cache()
+                    result.times_us[name] = timer()
+        if self._device.type == "cuda":
+            with contextlib.suppress(RuntimeError):  # a faulted device has been reported above
+                self._limit_cached_memory()
         return result
 
-    def _measure_contender(self, name: str, prepare: _Prepare, row: Row, result: Result) -> None:
-        if name != OURS:
-            result.times_us[name] = self._rival_time_us(name, prepare, row)
-            return
-        result.kernel = self._kernel(row)
-        with batch_invariant(row.batch_invariant):
-            result.times_us[name] = self._time_us(prepare, row)
+    def _limit_cached_memory(self) -> None:
+        """Only this frees dead graphs' memory. After every row it would outlast a brief timing."""
+        total = torch.cuda.get_device_properties(self._device).total_memory
+        if torch.cuda.memory_reserved(self._device) > _MOST_CACHED_SHARE_OF_MEMORY * total:
+            torch.cuda.empty_cache()
+
+    def _own_time_us(self, row: Row) -> float:
+        if row not in self._own_times_us:
+            prepare = experts.ours if row.layer else trials.ours
+            with batch_invariant(row.batch_invariant):
+                self._own_times_us[row] = self._time_us(prepare, row)
+        return self._own_times_us[row]
 
     def _kernel(self, row: Row) -> str:
         if row.layer or row.job not in ("product", "host"):

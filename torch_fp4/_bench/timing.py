@@ -1,12 +1,14 @@
 """Timers. Each checks a result, and returns the median time of one call in microseconds."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,11 +27,28 @@ _SAMPLING_US = 2e4
 _CPU_SAMPLING_SECONDS = 0.3
 _MIN_SAMPLES = 5
 _BRIEF_SAMPLES = 3
+_BRIEF_ROTATION_BYTES = 2**28
+_BRIEF_MAX_COPIES = 256
+_BRIEF_MIN_CALLS_PER_GRAPH = 16
+# Each copy starts where an allocation of its own could.
+_ALIGNMENT_BYTES = 512
 # Few enough that the launch queue never fills and makes the host wait for the device.
 _CALLS_PER_BURST = 100
 _BURSTS = 25
 # One token of a model's hidden state.
 _BETWEEN_ELEMENTS = 4096
+
+_is_brief = contextvars.ContextVar("is_brief", default=False)
+
+
+@contextlib.contextmanager
+def brief() -> Iterator[None]:
+    """Within it, there are fewer copies and samples, and no wait for the power limit."""
+    token = _is_brief.set(True)
+    try:
+        yield
+    finally:
+        _is_brief.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +65,19 @@ class Trial:
 
 def rotation(*tensors: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
     """The tensors, and enough copies of them to overflow every cache."""
-    wanted = _ROTATION_BYTES[tensors[0].device.type]
-    count = min(math.ceil(wanted / sum(t.nbytes for t in tensors)), _MAX_COPIES)
-    return [tensors, *(tuple(t.clone() for t in tensors) for _ in range(count - 1))]
+    wanted, most = _ROTATION_BYTES[tensors[0].device.type], _MAX_COPIES
+    if _is_brief.get():
+        wanted, most = _BRIEF_ROTATION_BYTES, _BRIEF_MAX_COPIES
+    count = min(math.ceil(wanted / sum(t.nbytes for t in tensors)), most)
+    return [tensors, *zip(*(_copies(t, count - 1) for t in tensors), strict=True)]
+
+
+def _copies(tensor: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    """In one allocation: hundreds of them would take longer than the timing does."""
+    pitch = (tensor.nbytes + -tensor.nbytes % _ALIGNMENT_BYTES) // tensor.itemsize
+    dense_strides = torch.empty_like(tensor).stride()
+    stack = tensor.new_empty_strided((count, *tensor.shape), (pitch, *dense_strides))
+    return stack.copy_(tensor).unbind()
 
 
 @functools.cache
@@ -60,8 +89,9 @@ def _capture_stream(device_index: int) -> torch.cuda.Stream:
 class _Graph:
     """A CUDA graph of back-to-back calls: whole turns of a trial's rotation."""
 
-    def __init__(self, trial: Trial) -> None:
-        calls = [*trial.calls] * math.ceil(_MIN_CALLS_PER_GRAPH / len(trial.calls))
+    def __init__(self, trial: Trial, first_replays: int = 1) -> None:
+        least = _BRIEF_MIN_CALLS_PER_GRAPH if _is_brief.get() else _MIN_CALLS_PER_GRAPH
+        calls = [*trial.calls] * math.ceil(least / len(trial.calls))
         self._call_count = len(calls)
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -75,12 +105,8 @@ class _Graph:
                 result = calls[-1]()
             finally:
                 self._graph.capture_end()
-        self._graph.replay()
+        self.first_us = self._median_us(first_replays)
         trial.verify(result)
-        self.first_us = self._median_us(replays=1)
-
-    def brief_us(self) -> float:
-        return self._median_us(_BRIEF_SAMPLES, untimed_replays=1)
 
     def steady_us(self) -> float:
         replay_us = self.first_us * self._call_count
@@ -103,6 +129,8 @@ class _Graph:
 
 def gpu_us(trials: Sequence[Trial]) -> float:
     """Device time of the best trial, by graph replay."""
+    if _is_brief.get():
+        return min(map(brief_gpu_us, trials))
     graphs = sorted(map(_Graph, trials), key=lambda graph: graph.first_us)
     if graphs[0].first_us > _POWER_LIMITED_US:
         del graphs[1:]  # each would cost a second of load, to differ by a launch's latency
@@ -111,7 +139,7 @@ def gpu_us(trials: Sequence[Trial]) -> float:
 
 def brief_gpu_us(trial: Trial) -> float:
     """The same from a few replays, with no wait for the power limit: for comparing many plans."""
-    return _Graph(trial).brief_us()
+    return _Graph(trial, _BRIEF_SAMPLES).first_us
 
 
 def gpu_us_between_kernels(trials: Sequence[Trial]) -> float:
@@ -137,7 +165,7 @@ def cpu_us(trials: Sequence[Trial]) -> float:
         trial.verify(trial.calls[-1]())
         seconds: list[float] = []
         calls = itertools.cycle(trial.calls)
-        deadline = time.perf_counter() + _CPU_SAMPLING_SECONDS
+        deadline = time.perf_counter() + (0 if _is_brief.get() else _CPU_SAMPLING_SECONDS)
         while len(seconds) < _MIN_SAMPLES or time.perf_counter() < deadline:
             call = next(calls)
             start = time.perf_counter()

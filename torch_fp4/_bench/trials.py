@@ -32,7 +32,7 @@ def _product(row: Row, device: torch.device) -> Trial:
     options = {
         name: value
         for name, value in arguments.items()
-        if isinstance(value, Tensor) or value not in (None, False, "row")
+        if isinstance(value, Tensor) or value not in (None, False, "row", "exact")
     }
     calls = [partial(operands.op, x, *weight, **options) for weight in rotation(w, w_scale)]
     return Trial(calls, operands.assert_close)
@@ -97,6 +97,13 @@ def dense(dtype: torch.dtype, row: Row, device: torch.device) -> list[Trial]:
     if batch:
         return [Trial([partial(torch.bmm, x, w.mT) for (w,) in weights])]
     return [Trial([partial(torch.nn.functional.linear, x, w) for (w,) in weights])]
+
+
+def assert_roughly(result: Tensor, expected: Tensor, max_relative_error: float) -> None:
+    """For another library's result. It catches a wrong call, and does not judge accuracy."""
+    error = float((result - expected).norm() / expected.norm())
+    if not error <= max_relative_error:
+        raise AssertionError(f"wrong result: the relative error is {error:.2g}")
 
 
 def weight_bytes(case: Case) -> int:

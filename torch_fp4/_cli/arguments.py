@@ -57,13 +57,18 @@ def add_product_arguments(parser: argparse.ArgumentParser) -> None:
     products.add_argument(
         "--scale-layout", choices=reference.SCALE_LAYOUTS["mxfp4"], help="default: row"
     )
+    products.add_argument(
+        "--precision", choices=("exact", "fp8"), help="fp8 permits rounding; default: exact"
+    )
 
 
 def requested_products(arguments: argparse.Namespace) -> list[Case]:
     """One case for each `--shape` in each requested format."""
     options = (arguments.format, arguments.x, arguments.quantize_x, arguments.scale_layout)
-    if any(options) and not arguments.shape:
-        raise UsageError("--format, --x, --quantize-x and --scale-layout need a --shape")
+    if (any(options) or arguments.precision) and not arguments.shape:
+        raise UsageError(
+            "--format, --x, --quantize-x, --scale-layout and --precision need a --shape"
+        )
     x, layout = arguments.x or "bfloat16", arguments.scale_layout or "row"
     if arguments.quantize_x and x not in FLOAT_KINDS:
         raise UsageError(f"--quantize-x needs a float x, got --x {x}")
@@ -87,6 +92,7 @@ def requested_products(arguments: argparse.Namespace) -> list[Case]:
                     quantize_x=arguments.quantize_x,
                     w_scale_layout=layout,
                     x_scale_layout=layout if x == "packed" else "row",
+                    precision=arguments.precision or "exact",
                 )
             )
     return cases

@@ -1,4 +1,4 @@
-"""Time the ops beside the memory floor, torch's own products and Humming."""
+"""Time the ops beside the memory floor, torch's own products and other FP4 libraries."""
 
 import argparse
 import contextlib
@@ -7,13 +7,14 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from torch_fp4._bench import rivals
+from torch_fp4._bench import rivals, timing
 from torch_fp4._bench.groups import DEFAULT_GROUPS, GROUPS, Row
 from torch_fp4._bench.report import OURS, Report, Result, contenders_of, sections
 from torch_fp4._bench.runner import GPU_ONLY_RIVALS, RIVALS, Runner
@@ -24,6 +25,8 @@ from torch_fp4._cli.arguments import UsageError
 from torch_fp4._native import planner
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+# Brief rows take less time than writing hundreds of results does.
+_SECONDS_BETWEEN_WRITES = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device", type=shared.device, help="cpu or cuda[:N]; default: a GPU if any"
     )
     parser.add_argument("--plan", help="force a CUDA plan, as `info` prints it")
+    parser.add_argument(
+        "--brief", action="store_true", help="take rougher times, in a fraction of the time"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them: .png, .svg or .pdf")
     parser.add_argument(
@@ -78,6 +84,8 @@ def _measure(arguments: argparse.Namespace) -> Report:
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+        if arguments.brief:
+            stack.enter_context(timing.brief())
         if arguments.plan:
             if device.type != "cuda":
                 raise UsageError("--plan needs a GPU")
@@ -86,42 +94,59 @@ def _measure(arguments: argparse.Namespace) -> Report:
             except ValueError as error:
                 raise UsageError(f"--plan: {error}") from error
 
-        report = Report(info.describe_device(device), info.versions())
-        print(f"{report.device}; torch {torch.__version__}; microseconds per call", flush=True)
+        report = Report(info.describe_device(device), info.versions(), brief=arguments.brief)
+        print(f"{report.device}; torch {torch.__version__}; {_unit(report)}", flush=True)
         runner.prepare(rows)
         results = itertools.chain.from_iterable(
             _print_group(runner, name, group) for name, group in groups.items()
         )
-        for result in tqdm(results, total=len(rows), unit="row", leave=False, disable=None):
-            report.results.append(result)
-            if arguments.json:  # after every row, so that an interrupted run keeps its results
-                _write(arguments.json, report.to_json().encode())
+        progress = tqdm(results, total=len(rows), unit="row", leave=False, disable=None)
+        _collect(progress, report, arguments.json)
     return report
+
+
+def _collect(results: Iterable[Result], report: Report, path: Path | None) -> None:
+    """Writes the report as it grows, so that an interrupted run keeps its results."""
+    next_write = time.monotonic()
+    try:
+        for result in results:
+            report.results.append(result)
+            if path and time.monotonic() >= next_write:
+                _write(path, report.to_json().encode())
+                next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
+    finally:
+        if path and report.results:
+            _write(path, report.to_json().encode())
+
+
+def _unit(report: Report) -> str:
+    return "microseconds per call" + ", timed briefly" * report.brief
 
 
 def _print_group(runner: Runner, group: str, rows: list[Row]) -> Iterator[Result]:
     """Measures the rows, and prints a table for each variant as it goes."""
     for variant in dict.fromkeys(row.variant for row in rows):
         section = [row for row in rows if row.variant == variant]
-        table = Table(runner.contenders(section[0]))
+        contenders = dict.fromkeys(name for row in section for name in runner.contenders(row))
+        table = Table(contenders)
         _print_above_progress(table.header(f"{group}: {variant}"))
         results = []
         for row in section:
             results.append(runner.measure(group, row))
             _print_above_progress(table.row(results[-1]))
             yield results[-1]
-        if len(results) > 1 and len(runner.contenders(section[0])) > 1:
-            _print_above_progress(table.means(results))
+        if len(results) > 1 and len(contenders) > 1:
+            _print_above_progress(table.summary(results))
 
 
 def _print_report(report: Report) -> None:
-    print(f"{report.device}; microseconds per call")
+    print(f"{report.device}; {_unit(report)}")
     for (group, variant), results in sections(report.results).items():
         contenders = contenders_of(results)
         table = Table(contenders)
         print(table.header(f"{group}: {variant}"), *map(table.row, results), sep="\n")
         if len(results) > 1 and len(contenders) > 1:
-            print(table.means(results))
+            print(table.summary(results))
 
 
 def _print_above_progress(text: str) -> None:
@@ -137,25 +162,36 @@ def _groups(arguments: argparse.Namespace, device: torch.device) -> dict[str, li
     if "plans" in names and (device.type != "cuda" or torch.version.hip):
         raise UsageError("--group plans needs an NVIDIA GPU")
     if "all" in names:
-        left_out = "plans", "cpu" if device.type == "cuda" else "host"
+        left_out = "plans", "shapes", "cpu" if device.type == "cuda" else "host"
         names = [name for name in GROUPS if name not in left_out or name in names]
-    return {name: GROUPS[name] for name in names} | ({"shapes": own_rows} if own_rows else {})
+    groups = {name: GROUPS[name] for name in names}
+    if own_rows:
+        groups["shapes"] = groups.get("shapes", []) + own_rows
+    return groups
 
 
 def _rivals(requested: list[str] | None, device: torch.device) -> list[str]:
     if requested is None:
         if device.type == "cpu":
             return ["copy", "bf16", "float32"]
-        return ["floor", "copy", "bf16", *(["humming"] if rivals.humming() else [])]
+        requested = ["floor", "copy", "bf16", "bf16_x", "exact"]
+        requested += ["humming"] if rivals.humming() else []
     if "none" in requested and set(requested) != {"none"}:
         raise UsageError("--rivals none cannot be combined with a rival")
     for name in requested:
         if name in GPU_ONLY_RIVALS and device.type != "cuda":
             raise UsageError(f"--rivals {name} needs a GPU")
-    if "humming" in requested and not rivals.humming():
+    if "humming" in requested:
+        requested = [*requested, "humming_fp8"]
+    if "humming_fp8" in requested and not rivals.humming():
         raise UsageError(
             "--rivals humming needs Humming and our adapter for it: in torch_fp4's source tree, "
             "run pip install ./benchmarks/rivals"
+        )
+    if "marlin" in requested and not rivals.marlin():
+        raise UsageError(
+            "--rivals marlin needs vLLM 0.26 and our adapter for it: in torch_fp4's source tree, "
+            "run pip install './benchmarks/rivals[marlin]'"
         )
     return [name for name in RIVALS if name in requested]
 
@@ -164,7 +200,7 @@ def _read_report(arguments: argparse.Namespace) -> Report:
     """The run in `--from-json`, cut down to any groups that `--group` names."""
     path = arguments.from_json
     measuring = (arguments.rivals, arguments.device, arguments.plan, arguments.json)
-    if any(measuring) or shared.requested_products(arguments):
+    if any(measuring) or arguments.brief or shared.requested_products(arguments):
         raise UsageError("--from-json takes no option but --group and --plot")
     try:
         report = Report.from_json(path.read_text())

@@ -7,6 +7,7 @@ import vllm
 from vllm.config import set_current_vllm_config
 
 import torch_fp4
+from torch_fp4._testing import reference
 from vllm_on_cpu.rank import allowing_no_gate, log
 
 
@@ -78,3 +79,19 @@ def experts_alone(tensors, inputs, activation, **gate):
             experts = make(2, 2, 64, 32, **options, **gate).routed_experts
     list(experts.load_weights(tensors.items()))
     return experts.forward_modular(*inputs)
+
+
+def marlin_scales(scale, format):
+    """The bytes of vLLM's scales for Marlin, and its global scale for a layer whose own is 1."""
+    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4
+
+    block_size = reference.BLOCK_SIZE[format]
+    values = reference.decode_scales(torch.tensor(scale), format).T.bfloat16()
+    k, n = len(values) * block_size, len(scale)
+    values = marlin_utils.marlin_permute_scales(values, k, n, block_size)
+    if format == "mxfp4":
+        laid_out, global_scale = marlin_utils_fp4.mxfp4_marlin_process_scales(values), None
+    else:
+        laid_out, factor = marlin_utils_fp4.nvfp4_marlin_process_scales(values)
+        global_scale = marlin_utils_fp4.nvfp4_marlin_process_global_scale(1 / factor, values.dtype)
+    return laid_out.view(torch.uint8).tolist(), global_scale
