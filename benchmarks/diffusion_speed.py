@@ -18,7 +18,7 @@ from diffusers.models.transformers.transformer_flux import FluxTransformer2DMode
 from torch import Tensor
 
 import torch_fp4
-from benchmarks import harness
+from benchmarks import harness, models
 
 # The class's defaults are FLUX.1's.
 SHAPES: dict[str, dict[str, Any]] = {"flux.1-schnell": {}}
@@ -38,6 +38,7 @@ _WARM_STEPS, _TIMED_STEPS = 3, 5
 @dataclass(frozen=True)
 class Result:
     variant: str
+    precision: str
     step_ms: float
     weights_gb: float
     peak_gb: float | None  # torch counts it only on a GPU
@@ -45,7 +46,9 @@ class Result:
     def __str__(self) -> str:
         peak = f" | peak {self.peak_gb:5.2f} GB" if self.peak_gb else ""
         weights = f"weights {self.weights_gb:5.2f} GB"
-        return f"{self.variant:<6} step {self.step_ms:7.1f} ms | {weights}{peak}"
+        return (
+            f"{self.variant:<6} {self.precision:<5} step {self.step_ms:7.1f} ms | {weights}{peak}"
+        )
 
 
 def build(name: str, variant: str, tiny: bool) -> Any:
@@ -78,27 +81,33 @@ def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
     model = build(arguments.model, variant, arguments.tiny)
     sizes = (_TINY_SIZE, _TINY_TEXT_TOKENS) if arguments.tiny else (arguments.size, _TEXT_TOKENS)
     inputs = _inputs(model, *sizes)
-    if arguments.compile:
-        torch.compiler.reset()
-        model.compile_repeated_blocks(fullgraph=True)
+    weights_gb = sum(each.nbytes for each in model.state_dict().values()) / 1e9
+    for precision in models.under_each(arguments.precision, model):
+        if arguments.compile:
+            torch.compiler.reset()
+            model.compile_repeated_blocks(fullgraph=True)
+        step_ms = _time_steps(model, inputs)
+        peak_gb = None if arguments.tiny else torch.cuda.max_memory_allocated() / 1e9
+        yield Result(variant, precision, step_ms, weights_gb, peak_gb)
 
+
+def _time_steps(model: Any, inputs: dict[str, Tensor]) -> float:
     seconds = []
     for step in range(_WARM_STEPS + _TIMED_STEPS):
-        if step == _WARM_STEPS and not arguments.tiny:
+        if step == _WARM_STEPS and model.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()  # quantising began from the bfloat16 model
         start = time.perf_counter()
         is_finite = bool(model(**inputs).sample.isfinite().all())  # waits for the device
         seconds.append(time.perf_counter() - start)
         if not is_finite:
-            raise RuntimeError(f"{variant} gave NaN or Inf")
-    weights_gb = sum(each.nbytes for each in model.state_dict().values()) / 1e9
-    peak_gb = None if arguments.tiny else torch.cuda.max_memory_allocated() / 1e9
-    yield Result(variant, 1e3 * statistics.median(seconds[_WARM_STEPS:]), weights_gb, peak_gb)
+            raise RuntimeError("the model gave NaN or Inf")
+    return 1e3 * statistics.median(seconds[_WARM_STEPS:])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.make_parser(__doc__, SHAPES, "flux.1-schnell")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_VARIANTS)
+    parser.add_argument("--precision", nargs="+", choices=("exact", "fp8"), default=["exact"])
     parser.add_argument("--size", type=int, default=1024, help="the image's side, in pixels")
     parser.add_argument("--compile", action="store_true", help="compile the repeated blocks")
     arguments = parser.parse_args(argv)

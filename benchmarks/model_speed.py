@@ -4,6 +4,11 @@
 
 A variant is a format and a way to call the model: after `prepare_for_generation`, `compiled` by
 transformers with a static cache, or `plain`. docs/generation.md has the method.
+
+This times only the prefill, as the wait for the first token, with and without FP8:
+
+    python -m benchmarks.model_speed --prompts 1x2048 --new-tokens 1 --precision exact fp8 \\
+        --variants nvfp4-prepared mxfp4-prepared bf16-prepared
 """
 
 import argparse
@@ -31,18 +36,20 @@ _USUAL_VARIANTS = ["nvfp4-prepared", "mxfp4-prepared", "bf16-prepared", "bf16-co
 @dataclass(frozen=True)
 class Result:
     variant: str
+    precision: str
     batch: int
     prompt: int
     weights_gb: float
-    tokens_per_second: float  # of all sequences, from the first new token to the last
+    tokens_per_second: float | None  # of all sequences, from the first new token to the last
     first_token_ms: float
     call_seconds: float
     first_call_seconds: float  # with what it compiles, and for the first row the preparing
 
     def __str__(self) -> str:
+        rate = f" | {self.tokens_per_second:6.1f} tokens/s" if self.tokens_per_second else ""
         return (
-            f"{self.variant:<15} {self.weights_gb:5.2f} GB | {self.batch:2} x {self.prompt:4}"
-            f" | {self.tokens_per_second:6.1f} tokens/s | first token {self.first_token_ms:5.1f} ms"
+            f"{self.variant:<15} {self.precision:<5} {self.weights_gb:5.2f} GB"
+            f" | {self.batch:2} x {self.prompt:4}{rate} | first token {self.first_token_ms:5.1f} ms"
             f" | call {self.call_seconds:.3f} s, at first {self.first_call_seconds:.1f} s"
         )
 
@@ -60,11 +67,11 @@ class _Clock(BaseStreamer):
 
 
 def time_call(model: Any, prompt: Tensor, options: dict[str, Any]) -> tuple[float, float, float]:
-    """Seconds to the first new token, for each later one, and for the whole call."""
+    """Seconds to the first new token, from it to the last, and for the whole call."""
     clock = _Clock()
     model.generate(prompt, attention_mask=prompt > 0, streamer=clock, **options).cpu()
-    whole, (_, first, *later) = time.perf_counter() - clock.start, clock.arrivals
-    return first, (later[-1] - first) / len(later), whole
+    whole, (_, *arrivals) = time.perf_counter() - clock.start, clock.arrivals
+    return arrivals[0], arrivals[-1] - arrivals[0], whole
 
 
 def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
@@ -79,16 +86,20 @@ def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
         torch_fp4.fuse_projections(model)
         options["cache_implementation"] = "static"
 
-    for batch, length in arguments.prompts:
-        prompt = models.random_tokens(model, batch, length)
-        if way == "compiled":
-            _forget_earlier_shapes(model)
-        time_call(model, prompt, options)
-        at_first = time.perf_counter() - start
-        calls = [time_call(model, prompt, options) for _ in range(arguments.calls)]
-        first, step, whole = map(statistics.median, zip(*calls, strict=True))
-        yield Result(variant, batch, length, size, batch / step, 1e3 * first, whole, at_first)
-        start = time.perf_counter()
+    for precision in models.under_each(arguments.precision, model):
+        for batch, length in arguments.prompts:
+            prompt = models.random_tokens(model, batch, length)
+            if way == "compiled":
+                _forget_earlier_shapes(model)
+            time_call(model, prompt, options)
+            at_first = time.perf_counter() - start
+            calls = [time_call(model, prompt, options) for _ in range(arguments.calls)]
+            first, later, whole = map(statistics.median, zip(*calls, strict=True))
+            rate = batch * (arguments.new_tokens - 1) / later if later else None
+            yield Result(
+                variant, precision, batch, length, size, rate, 1e3 * first, whole, at_first
+            )
+            start = time.perf_counter()
 
 
 def _forget_earlier_shapes(model: Any) -> None:
@@ -105,6 +116,7 @@ def _prompts(text: str) -> tuple[int, int]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_USUAL_VARIANTS)
+    parser.add_argument("--precision", nargs="+", choices=("exact", "fp8"), default=["exact"])
     usual_prompts = [(1, 128), (16, 128), (1, 4096)]
     parser.add_argument(
         "--prompts", nargs="+", type=_prompts, default=usual_prompts, metavar="BATCHxLENGTH"

@@ -1,5 +1,6 @@
 """transformers' own models in the shapes of published ones, with random weights."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +43,16 @@ def build(name: str, format: str, tiny: bool, **settings: Any) -> Any:
         # gpt-oss is published with only its experts packed.
         torch_fp4.quantize_model(model, format, skip=["self_attn"] if "gpt-oss" in name else [])
     return model.eval().requires_grad_(False)
+
+
+def under_each(precisions: Iterable[str], model: torch.nn.Module) -> Iterator[str]:
+    """Gives the FP4 layers each precision in turn. A float model has one turn, as "exact"."""
+    kinds = torch_fp4.nn.Linear, torch_fp4.nn.Experts
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, kinds)]
+    for precision in precisions if layers else ["exact"]:
+        for layer in layers:
+            layer.precision = precision
+        yield precision
 
 
 def random_tokens(model: Any, batch: int, length: int) -> torch.Tensor:

@@ -15,7 +15,11 @@ def test_the_shape_has_the_published_number_of_parameters():
 
 
 def test_every_variant_runs(tmp_path):
-    diffusion_speed.main(["--tiny", "--json", str(tmp_path / "run.json")])
+    diffusion_speed.main(
+        ["--tiny", "--precision", "exact", "fp8", "--json", str(tmp_path / "run.json")]
+    )
     bf16, *packed = json.loads((tmp_path / "run.json").read_text())["results"]
-    assert [each["variant"] for each in packed] == ["nvfp4", "mxfp4"]
+    assert [(each["variant"], each["precision"]) for each in packed] == [
+        (format, precision) for format in ("nvfp4", "mxfp4") for precision in ("exact", "fp8")
+    ]
     assert all(each["weights_gb"] < bf16["weights_gb"] / 3 for each in packed)

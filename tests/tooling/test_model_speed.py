@@ -7,6 +7,7 @@ import torch
 from tiny_models import transformers
 
 from benchmarks import model_speed, models
+from torch_fp4 import nn
 
 BRIEF = ["--tiny", "--prompts", "2x5", "--new-tokens", "3", "--calls", "1"]
 
@@ -22,6 +23,24 @@ def test_shapes_have_the_published_number_of_parameters(name, billions, capsys):
     assert round(model.num_parameters() / 1e9, 2) == billions
     model_speed.main([*BRIEF, "--model", name, "--variants", "mxfp4-prepared"])
     assert "tokens/s" in capsys.readouterr().out
+
+
+def test_a_prefill_is_timed_under_each_precision(tmp_path, monkeypatch):
+    seen, time_call, path = [], model_speed.time_call, tmp_path / "run.json"
+
+    def noting_precisions(model, *arguments):
+        layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Experts)]
+        seen.append({layer.precision for layer in layers})
+        return time_call(model, *arguments)
+
+    monkeypatch.setattr(model_speed, "time_call", noting_precisions)
+    options = "--model qwen3-30b-a3b --new-tokens 1 --precision exact fp8"
+    variants = ["--variants", "nvfp4-prepared", "bf16-plain"]
+    model_speed.main([*BRIEF, *options.split(), *variants, "--json", str(path)])
+    assert seen[::2] == [{"exact"}, {"fp8"}, set()]
+    results = json.loads(path.read_text())["results"]
+    assert [result["precision"] for result in results] == ["exact", "fp8", "exact"]
+    assert all(each["first_token_ms"] and each["tokens_per_second"] is None for each in results)
 
 
 def test_a_variant_may_fail_alone(tmp_path, monkeypatch):
