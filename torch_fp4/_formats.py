@@ -38,5 +38,7 @@ BLOCKED = ScaleLayout("blocked", 128, 4)
 AITER = ScaleLayout("aiter", 256, 8)
 SCALE_LAYOUTS = {layout.name: layout for layout in (ROW, BLOCKED, AITER)}
 
+PRECISIONS = ("exact", "fp8")
+
 CODE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)

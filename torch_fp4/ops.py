@@ -17,35 +17,35 @@ _PRODUCT_ARGUMENTS = (
 _WEIGHT_ONLY_OPTIONS = "Tensor? w_global_scale=None, Tensor? bias=None, *, str? format=None"
 _GATE_OPTIONS = "bool interleaved=False, float alpha=1.0, float? limit=None, float up_shift=0.0"
 _NORM_OPTIONS = "float eps=1e-6, float norm_shift=0.0"
+_PRECISION = 'str precision="exact"'
+_RESULT_OPTIONS = f"ScalarType? out_dtype=None, {_PRECISION}"
+_PLAIN_OPTIONS = f"int streams=0, {_PRECISION}"
 _EXPERTS_TENSORS = (
     "Tensor x, Tensor top_k_index, Tensor top_k_weights, "
     "Tensor gate_up, Tensor gate_up_scale, Tensor down, Tensor down_scale, "
     "Tensor? gate_up_global_scale=None, Tensor? down_global_scale=None, "
     "Tensor? gate_up_bias=None, Tensor? down_bias=None"
 )
-_EXPERTS_OPTIONS = (
-    f'str? format=None, str activation="swiglu", {_GATE_OPTIONS}, ScalarType? out_dtype=None'
-)
+_EXPERTS_OPTIONS = f'str? format=None, str activation="swiglu", {_GATE_OPTIONS}, {_RESULT_OPTIONS}'
 
 # Calls are matched to overloads in this order and a miss is slow, so the usual form comes first.
 _SCHEMAS = (
-    f"gemm({_PRODUCT_ARGUMENTS}, ScalarType? out_dtype=None, int streams=0) -> Tensor",
-    f"gemv({_PRODUCT_ARGUMENTS}, ScalarType? out_dtype=None, int streams=0) -> Tensor",
-    f"gemm.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, int streams=0) -> ()",
-    f"gemv.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, int streams=0) -> ()",
+    f"gemm({_PRODUCT_ARGUMENTS}, ScalarType? out_dtype=None, {_PLAIN_OPTIONS}) -> Tensor",
+    f"gemv({_PRODUCT_ARGUMENTS}, ScalarType? out_dtype=None, {_PLAIN_OPTIONS}) -> Tensor",
+    f"gemm.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, {_PLAIN_OPTIONS}) -> ()",
+    f"gemv.out({_PRODUCT_ARGUMENTS}, Tensor(a!) out, {_PLAIN_OPTIONS}) -> ()",
     "grouped_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, "
-    f"{_WEIGHT_ONLY_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    f"{_WEIGHT_ONLY_OPTIONS}, {_RESULT_OPTIONS}) -> Tensor",
     "swiglu(Tensor x, Tensor w, Tensor w_scale, "
-    f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, {_RESULT_OPTIONS}) -> Tensor",
     "grouped_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor offsets, "
-    f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    f"{_WEIGHT_ONLY_OPTIONS}, {_GATE_OPTIONS}, {_RESULT_OPTIONS}) -> Tensor",
     "norm_gemm(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, "
-    f"{_WEIGHT_ONLY_OPTIONS}, {_NORM_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    f"{_WEIGHT_ONLY_OPTIONS}, {_NORM_OPTIONS}, {_RESULT_OPTIONS}) -> Tensor",
     "norm_swiglu(Tensor x, Tensor w, Tensor w_scale, Tensor norm_weight, "
-    f"{_WEIGHT_ONLY_OPTIONS}, {_NORM_OPTIONS}, {_GATE_OPTIONS}, "
-    "ScalarType? out_dtype=None) -> Tensor",
+    f"{_WEIGHT_ONLY_OPTIONS}, {_NORM_OPTIONS}, {_GATE_OPTIONS}, {_RESULT_OPTIONS}) -> Tensor",
     "gemm_add(Tensor x, Tensor w, Tensor w_scale, Tensor residual, "
-    f"{_WEIGHT_ONLY_OPTIONS}, ScalarType? out_dtype=None) -> Tensor",
+    f"{_WEIGHT_ONLY_OPTIONS}, {_RESULT_OPTIONS}) -> Tensor",
     f"experts({_EXPERTS_TENSORS}, *, {_EXPERTS_OPTIONS}) -> Tensor",
     f"_fused_experts({_EXPERTS_TENSORS}, {_EXPERTS_OPTIONS}) -> Tensor?",
     "quantize(Tensor x, str format, Tensor? global_scale=None, *, "

@@ -55,6 +55,7 @@ REFUSALS = {
         "interleaved": True,
     },
     "limit must be above 0 or None, got 0": {"limit": 0.0},
+    "precision must be 'exact' or 'fp8', got 'FP8'": {"precision": "FP8"},
     "out_dtype must be bfloat16, float16 or float32, got float64": {"out_dtype": torch.float64},
 }
 

@@ -284,6 +284,22 @@ REFUSALS = {
         lambda: gemm(streams=-1),
         Expect("""streams must be 0 or more, got -1"""),
     ),
+    "precision": (
+        lambda: gemm(precision="FP8"),
+        Expect("""precision must be 'exact' or 'fp8', got 'FP8'"""),
+    ),
+    "precision_with_out": (
+        lambda: into(f32(3, 8), precision=""),
+        Expect("""precision must be 'exact' or 'fp8', got ''"""),
+    ),
+    "precision_grouped": (
+        lambda: grouped(fp4.grouped_swiglu, precision="bf16"),
+        Expect("""precision must be 'exact' or 'fp8', got 'bf16'"""),
+    ),
+    "precision_with_no_rows": (
+        lambda: normed(x=f32(0, 64), precision="fp4"),
+        Expect("""precision must be 'exact' or 'fp8', got 'fp4'"""),
+    ),
     "out_of_integers": (
         lambda: into(u8(3, 8)),
         Expect("""out must be bfloat16, float16 or float32, got uint8"""),

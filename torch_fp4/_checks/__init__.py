@@ -17,6 +17,7 @@ from torch_fp4._formats import (
     FORMATS,
     MXFP4,
     NVFP4,
+    PRECISIONS,
     ROW,
     SCALE_LAYOUTS,
     Format,
@@ -43,6 +44,10 @@ def parse_format(text: str) -> Format:
 def parse_scale_layout(name: str, text: str) -> ScaleLayout:
     check_choice(name, text, SCALE_LAYOUTS)
     return SCALE_LAYOUTS[text]
+
+
+def check_precision(precision: str) -> None:
+    check_choice("precision", precision, PRECISIONS)
 
 
 def check_float(name: str, dtype: torch.dtype) -> None:

@@ -35,6 +35,7 @@ class ExpertsArguments:
     limit: float | None = None
     up_shift: float = 0.0
     out_dtype: torch.dtype | None = None
+    precision: str = "exact"
 
     @property
     def is_gated(self) -> bool:
@@ -56,6 +57,7 @@ class ExpertsArguments:
                 f"down must be {format.name} as gate_up is, got scales for {down_format.name}"
             )
         self._check_activation()
+        _checks.check_precision(self.precision)
         _checks.check_float("out_dtype", self.result_dtype)
 
     def _check_routing(self) -> None:

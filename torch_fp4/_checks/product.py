@@ -43,6 +43,7 @@ class ProductArguments:
     w_scale_layout: str = "row"
     x_scale_layout: str = "row"
     streams: int = 0
+    precision: str = "exact"
     offsets: Tensor | None = None
     interleaved: bool = False
     alpha: float = 1.0
@@ -98,6 +99,7 @@ class ProductArguments:
             self._check_norm(self.norm_weight)
         if self.residual is not None:
             check_floats("residual", self.residual, self.result_shape)
+        _checks.check_precision(self.precision)
         return format
 
     def _check_kind_of_x(self) -> None:

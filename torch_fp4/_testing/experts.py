@@ -97,6 +97,7 @@ class ExpertsOperands:
             arguments[f"{name}_global_scale"] = stack.w_global_scale
             arguments[f"{name}_bias"] = stack.bias
         options = {"format": self.case.format, "out_dtype": self.case.out_dtype}
+        options["precision"] = self.case.precision
         return arguments | options | ACTIVATIONS[self.case.activation]
 
     @property

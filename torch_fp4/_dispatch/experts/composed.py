@@ -16,7 +16,7 @@ def compose(layer: ExpertsArguments) -> Tensor:
     routing = route(layer.top_k_index, layer.down.shape[0])
     hidden = _first_projection(layer, routing.dispatch(layer.x), routing.offsets)
     weight = layer.down, layer.down_scale, routing.offsets, layer.down_global_scale
-    rows = torch.ops.fp4.grouped_gemm.default(hidden, *weight, layer.down_bias, format=layer.format)
+    rows = torch.ops.fp4.grouped_gemm.default(hidden, *weight, layer.down_bias, **_options(layer))
     return routing.combine(rows, layer.top_k_weights).to(layer.result_dtype)
 
 
@@ -35,6 +35,10 @@ def compose_in_chunks(layer: ExpertsArguments) -> Tensor:
     return result
 
 
+def _options(layer: ExpertsArguments) -> dict[str, str | None]:
+    return {"format": layer.format, "precision": layer.precision}
+
+
 def _first_projection(layer: ExpertsArguments, rows: Tensor, offsets: Tensor) -> Tensor:
     weight = layer.gate_up, layer.gate_up_scale, offsets, layer.gate_up_global_scale
     operands = rows, *weight, layer.gate_up_bias
@@ -42,12 +46,10 @@ def _first_projection(layer: ExpertsArguments, rows: Tensor, offsets: Tensor) ->
         gate = {
             name: getattr(layer, name) for name in ("interleaved", "alpha", "limit", "up_shift")
         }
-        hidden: Tensor = torch.ops.fp4.grouped_swiglu.default(
-            *operands, format=layer.format, **gate
-        )
+        hidden: Tensor = torch.ops.fp4.grouped_swiglu.default(*operands, **_options(layer), **gate)
         return hidden
     sums: Tensor = torch.ops.fp4.grouped_gemm.default(
-        *operands, format=layer.format, out_dtype=torch.float32
+        *operands, **_options(layer), out_dtype=torch.float32
     )
     if not layer.is_gated:
         return sums.relu().square().to(rows.dtype)

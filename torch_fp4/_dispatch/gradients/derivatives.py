@@ -98,7 +98,10 @@ class NonlinearDerivative(ProductDerivative):
 
 
 class GatedDerivative(NonlinearDerivative):
-    """Computes the gates and ups again, so that they never outlive a pass."""
+    """Computes the gates and ups again, so that they never outlive a pass.
+
+    It does so exactly: under `precision="fp8"` too, the gradients are those of the exact product.
+    """
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -87,6 +87,7 @@ void fused_experts(Stack stack) {
   const GateArguments given_gate = {stack.boolean(), stack.real(), stack.optional_real(),
                                     stack.real()};
   const ScalarType dtype = stack.optional_dtype().value_or(x.dtype());
+  const String precision = stack.string();
   const Weights first = {gate_up, gate_up_scale, gate_up_global_scale, gate_up_bias},
                 second = {down, down_scale, down_global_scale, down_bias};
 
@@ -100,6 +101,7 @@ void fused_experts(Stack stack) {
   if (down_format != format && down.numel() > 0)
     refuse("down must be ", format, " as gate_up is, got scales for ", down_format);
   const Gate gate = check_activation(activation, given_gate, gate_up);
+  const bool fp8 = allows_fp8(precision);
   check_float("out_dtype", dtype);
   if (x.device().is_cpu() || index.numel() == 0 || down.numel() == 0)
     return stack.set_optional_result(0, {});
@@ -117,7 +119,8 @@ void fused_experts(Stack stack) {
       .down = view_weights(second, format, call),
       .activation = activation,
       .out = *view_output(out, tokens),
-      .batch_invariant = is_batch_invariant()};
+      .batch_invariant = is_batch_invariant(),
+      .allows_fp8 = fp8};
   layer.gate_up.gate = gate;
   stack.set_optional_result(0, call.try_to_run(layer) ? std::move(out) : Tensor());
 }

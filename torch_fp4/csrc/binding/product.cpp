@@ -21,6 +21,7 @@ void multiply(const Arguments& args, const Checked& checked, int64_t streams, co
   product.quantize_x = args.quantize_x;
   product.gate = checked.gate;
   product.batch_invariant = is_batch_invariant();
+  product.allows_fp8 = checked.allows_fp8;
 
   const int64_t blocks = product.k / block_size(product.format);
   product.x = view_operand(args.x, x_rows, call);
@@ -56,8 +57,9 @@ void product(Stack stack) {
   const Arguments args(kOp, stack);
   const std::optional<ScalarType> out_dtype = stack.optional_dtype();
   const int64_t streams = is_plain(kOp) ? stack.integer() : 0;
+  const String precision = stack.string();
 
-  const Checked checked = check_product(args, streams);
+  const Checked checked = check_product(args, streams, precision);
   const ScalarType dtype = check_result_dtype(args, out_dtype);
 
   Tensor out = Tensor::empty(checked.result_shape, dtype, args.x.device());
@@ -70,8 +72,9 @@ void product_out(Stack stack) {
   const Arguments args(kOp, stack);
   const Argument out{stack.tensor(), "out"};
   const int64_t streams = stack.integer();
+  const String precision = stack.string();
 
-  const Checked checked = check_product(args, streams);
+  const Checked checked = check_product(args, streams, precision);
   check_out(out, args, checked.result_shape);
   multiply(args, checked, streams, out);
 }

@@ -79,6 +79,13 @@ Norm check_norm(const Arguments& args) {
 
 }  // namespace
 
+bool allows_fp8(const String& precision) {
+  const std::string_view name = precision.view();
+  if (name == "exact") return false;
+  if (name == "fp8") return true;
+  refuse("precision must be 'exact' or 'fp8', got '", name, "'");
+}
+
 void check_bias(const Argument& bias, Dims w_rows) {
   if (!bias) return;
   if (!is_any_float(bias.dtype()))
@@ -128,7 +135,7 @@ Arguments::Arguments(Op op, Stack& stack)
   if (is_gated(op)) gate = {stack.boolean(), stack.real(), stack.optional_real(), stack.real()};
 }
 
-Checked check_product(const Arguments& args, int64_t streams) {
+Checked check_product(const Arguments& args, int64_t streams, const String& precision) {
   const Argument &x = args.x, &w = args.w;
   check_same_device(
       x, {&w, &args.w_scale, &args.x_scale, &args.w_global_scale, &args.x_global_scale, &args.bias,
@@ -158,7 +165,7 @@ Checked check_product(const Arguments& args, int64_t streams) {
   const Norm norm = args.norm_weight ? check_norm(args) : Norm();
   const Shape result_shape(x.leading_sizes(), {gate ? n / 2 : n});
   if (args.residual) check_floats(args.residual, result_shape);
-  return {format, w_layout, w_scales, x_scales, gate, norm, result_shape};
+  return {format, w_layout, w_scales, x_scales, gate, norm, result_shape, allows_fp8(precision)};
 }
 
 ScalarType check_result_dtype(const Arguments& args, std::optional<ScalarType> out_dtype) {

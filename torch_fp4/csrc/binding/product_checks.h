@@ -54,13 +54,17 @@ struct Checked {
   Gate gate;
   Norm norm;  // without its weight
   Shape result_shape;
+  bool allows_fp8;
 };
+
+// Whether the precision is "fp8".
+bool allows_fp8(const String& precision);
 
 void check_bias(const Argument& bias, Dims w_rows);
 Gate check_gate(const GateArguments& gate, const Argument& w);
 void check_floats(const Argument& tensor, const Shape& shape);
 
-Checked check_product(const Arguments& args, int64_t streams);
+Checked check_product(const Arguments& args, int64_t streams, const String& precision);
 ScalarType check_result_dtype(const Arguments& args, std::optional<ScalarType> out_dtype);
 void check_out(const Argument& out, const Arguments& args, const Shape& result_shape);
 
