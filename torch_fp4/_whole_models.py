@@ -24,6 +24,7 @@ def quantize_model(
     *,
     rule: str | None = "search",
     quantize_x: bool = False,
+    precision: str = "exact",
     skip: str | Iterable[str] = (),
     share_global_scales: bool = True,
     progress: bool = False,
@@ -36,6 +37,7 @@ def quantize_model(
     The output head, routers and layers that cannot be packed stay as they are, and the logger
     "torch_fp4" says which and why. `skip` names more: "down_proj", "layers.0" or "layers.*.mlp".
     `share_global_scales` gives q/k/v one NVFP4 global scale and gate/up another, as vLLM needs.
+    `precision` becomes that of the new layers, and does not change their bytes.
 
     `calibration` gives a better model in the same format, by fitting each layer to its inputs.
     "auto" samples text from the model itself, by `seed`. An iterable gives batches of token ids, or
@@ -44,7 +46,7 @@ def quantize_model(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
+    recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales, precision)
     check_no_group_on_disk(model, "quantising")
     placement = Placement()
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
@@ -73,6 +75,7 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int = "cpu",
     quantize_x: bool = False,
+    precision: str = "exact",
     revision: str | None = None,
     trust_remote_code: bool = False,
     device_mesh: "DeviceMesh | None" = None,
@@ -84,7 +87,8 @@ def from_pretrained(
     It reads gpt-oss, and what ModelOpt, compressed-tensors and Quark write. `dtype` is that of the
     activations and of the layers that are not packed; by default the config's. The model is
     weight-only whatever the checkpoint declares, unless `quantize_x` asks for W4A4 in its dense
-    layers. `options` are those of transformers' `from_pretrained`, such as `device_map`.
+    layers. `precision` becomes that of every FP4 layer. `options` are those of transformers'
+    `from_pretrained`, such as `device_map`.
 
     With `device_mesh` and `parallel_plan`, as for `parallelize_module`, each rank copies only its
     own part of the planned layers from the files.
@@ -96,6 +100,7 @@ def from_pretrained(
         dtype=dtype,
         device=device,
         quantize_x=quantize_x,
+        precision=precision,
         revision=revision,
         trust_remote_code=trust_remote_code,
         device_mesh=device_mesh,

@@ -210,7 +210,9 @@ def test_w4a4_on_request(integration, tmp_path, caplog):
     layer = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
     layer = layer.model.layers[0].mlp.up_proj
     assert (layer.format, layer.quantize_x) == ("nvfp4", True)
-    assert "is quantised already, so of Fp4Config only quantize_x applies" in caplog.text
+    assert (
+        "is quantised already, so of Fp4Config only quantize_x and precision apply" in caplog.text
+    )
 
 
 def test_other_checkpoints_are_left_to_transformers(integration, tmp_path):

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from exporters import modelopt, settings_of
+from precisions import precisions_of
 from safetensors.torch import save_file
 from tiny_diffusion import FAMILIES, assert_same_sample, diffusers, flux, sample, wan
 from tiny_models import edit_json, files_in, packed_names, rounded_copy
@@ -248,3 +249,17 @@ def test_fp4config_is_a_value():
     assert "mxfp4" in repr(config)
     with pytest.raises(ValueError, match="layout must be"):
         Fp4Config(layout="bfl")
+
+
+def test_precision_applies_to_any_checkpoint_and_is_not_saved(tmp_path, caplog):
+    (model, inputs), config = flux(), Fp4Config(precision="fp8")
+    model.save_pretrained(tmp_path / "float")
+    for source, target in (("float", "packed"), ("packed", "again")):
+        model = type(model).from_pretrained(tmp_path / source, quantization_config=config)
+        assert precisions_of(sample, model, inputs) == {"fp8"}
+        model.save_pretrained(tmp_path / target)
+        assert '"precision"' not in (tmp_path / target / "config.json").read_text()
+    assert "quantised already" not in caplog.text
+    assert precisions_of(sample, type(model).from_pretrained(tmp_path / target), inputs) == {
+        "exact"
+    }

@@ -214,6 +214,13 @@ def test_a_layer_may_ask_to_stay_weight_only(tmp_path):
     assert [name for name in names if not loaded.get_submodule(name).quantize_x] == [LAYER]
 
 
+def test_precision(tmp_path):
+    twin, _ = qwen_image()
+    path = write_single_file(twin, tmp_path, "comfyui", marks="tensors")
+    loaded = load(twin, path, quantization_config=Fp4Config(precision="fp8"))
+    assert {loaded.get_submodule(name).precision for name in packed_names(loaded)} == {"fp8"}
+
+
 @pytest.mark.parametrize("make", FAMILIES)
 def test_a_float_file(make, tmp_path):
     twin, _ = make()

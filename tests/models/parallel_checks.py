@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from gradient_checks import assert_grouped_or_gated
+from precisions import precisions_of
 from test_gradients import assert_gradients, differentiable
 from tiny_experts import GPT_OSS_GATE, exact_result, random_experts, random_inputs, relative_error
 from tiny_models import (
@@ -37,9 +38,9 @@ from torch_fp4 import Quantized, from_pretrained, fuse_projections, quantize_mod
 from torch_fp4._checkpoints import scales
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
-from torch_fp4.nn import Experts
+from torch_fp4.nn import Experts, Linear
 from torch_fp4.nn._linear import assemble
-from torch_fp4.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
+from torch_fp4.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel, _rules
 from torch_fp4.parallel._layers import share
 
 fp4 = torch.ops.fp4
@@ -356,6 +357,19 @@ def check_parts_of_experts_are_added_in_float32(mesh, folder):
         each.to(mesh.device_type) for each in (x, index, torch.tensor([[1 + 2**-10, 0.5, 1]]))
     )
     assert_all(parallelize_module(experts, mesh, ExpertParallel())(*inputs), 0.75)
+
+
+def check_precision(mesh, folder):
+    device = mesh.device_type
+    options = {"format": "nvfp4", "precision": "fp8", "device": device}
+    experts = parallelize_module(Experts(5, 64, 32, **options), mesh, ExpertParallel())
+    assert precisions_of(experts, *random_inputs(3, device)) == {"fp8"}
+    for style, columns in ((ColwiseParallel(), 96), (RowwiseParallel(), 96 // mesh.size())):
+        layer = parallelize_module(Linear(96, 12, **options), mesh, style)
+        # A dispatch mode would see the call on DTensors, and not the rank's own.
+        with mock.patch.object(_rules, "_own_part", wraps=_rules._own_part) as own_part:
+            layer(torch.ones(3, columns, device=device))
+        assert own_part.call_args.args[2]["precision"] == "fp8"
 
 
 def check_models_of_experts(mesh, folder):

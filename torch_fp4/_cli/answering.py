@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     models.add_model_arguments(parser)
     parser.add_argument("--adapter", help="a PEFT adapter's folder, or its name on the hub")
     parser.add_argument("--device", type=shared.device, help="default: a GPU if there is one")
+    models.add_precision_option(parser)
     parser.add_argument("--max-new-tokens", type=shared.count, default=max_new_tokens, metavar="N")
     sampling = parser.add_argument_group("sampling")
     sampling.add_argument("--temperature", type=_temperature, metavar="T", help="0 is greedy")
@@ -55,10 +56,11 @@ def load_speaker(
     arguments: argparse.Namespace, folder: "Folder", tokenizer: Any, defaults: dict[str, Any]
 ) -> "Speaker":
     """`defaults` are the options of `generate` where no flag asks for sampling."""
-    from torch_fp4.integrations._transformers import loading, text
+    from torch_fp4.integrations._transformers import config, loading, text
 
     device = torch.device(arguments.device or next(iter(shared.usable_gpus()), "cpu"))
-    model = loading.load_model(folder, device=device, trust_remote_code=arguments.trust_remote_code)
+    request, is_trusted = config.Request(precision=arguments.precision), arguments.trust_remote_code
+    model = loading.load_model(folder, request, device=device, trust_remote_code=is_trusted)
     formats = sorted({module.format for module in models.packed_modules(model)})
     size = models.describe_size(models.weight_bytes(model))
     print(f"{size} on {device}, {' and '.join(formats) or 'not quantised'}", file=sys.stderr)

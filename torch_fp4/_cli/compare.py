@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="list the N FP4 layers that cost most, as options for quantize",
     )
     parser.add_argument("--quantize-x", action="store_true", help="run QUANTISED as W4A4")
+    models.add_precision_option(parser)
     parser.add_argument("--device", type=shared.device, help="default: a GPU if there is one")
     models.add_source_options(parser)
 
@@ -74,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     device = arguments.device or next(iter(shared.usable_gpus()), "cpu")
     original = models.load_float_model(source, is_trusted, device)
-    request = config.Request(quantize_x=arguments.quantize_x)
+    request = config.Request(quantize_x=arguments.quantize_x, precision=arguments.precision)
     quantized = loading.load_model(
         folder, request, dtype=original.dtype, device=device, trust_remote_code=is_trusted
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_fp4._cli.arguments import UsageError
+from torch_fp4._formats import PRECISIONS
 from torch_fp4._models.quantization import Recipe
 from torch_fp4.nn import Experts, Linear
 
@@ -25,6 +26,15 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the code that comes with the model"
+    )
+
+
+def add_precision_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default="exact",
+        help="fp8 lets the FP4 layers round to FP8 where that is faster; default: exact",
     )
 
 

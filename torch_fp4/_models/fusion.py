@@ -63,13 +63,22 @@ class FusedPart(Module):
         """For model code that asks a projection for its device."""
         return self.fused.weight.narrow(0, self._start, self.out_features)
 
+    @property
+    def precision(self) -> str:
+        """That of the fused layer, so setting it changes the other parts too."""
+        return self.fused.precision
+
+    @precision.setter
+    def precision(self, precision: str) -> None:
+        self.fused.precision = precision
+
     def unfused(self) -> Linear:
         """The original layer, as views of the fused one."""
         fused, bias = self.fused, None
         if self._has_bias:
             bias = Parameter(fused.bias.narrow(0, self._start, self.out_features), False)
         rows = _row_range(fused._quantized(), self._start, self.out_features)
-        return assemble(rows, bias, fused.input_global_scale, fused.quantize_x)
+        return assemble(rows, bias, fused.input_global_scale, fused.quantize_x, fused.precision)
 
     def forward(self, input: Tensor) -> Tensor:
         product, stamp = self._product, stamp_of(input)
@@ -119,8 +128,8 @@ def fuse_projections(model: _Model) -> _Model:
 
     This is for inference. Packed sibling layers named `q_proj`, `k_proj` and `v_proj` move into a
     new `qkv_proj`, and `gate_proj` and `up_proj` into `gate_up_proj`. Each row keeps its global
-    scale, so no weight changes. Siblings that differ in format or in how they treat x stay apart.
-    A plain SiLU MLP then applies its gate within that product.
+    scale, so no weight changes. Siblings that differ in format, in precision or in how they treat x
+    stay apart. A plain SiLU MLP then applies its gate within that product.
     """
     for fused_name, names in list(_sibling_groups(model)):
         layers = [layer for name in names if type(layer := model.get_submodule(name)) is Linear]
@@ -160,7 +169,8 @@ def _can_fuse(layers: list[Linear]) -> bool:
     def treatment_of_x(layer: Linear) -> tuple[object, ...]:
         scale = layer.input_global_scale
         used_scale = float(scale) if scale is not None and layer.quantize_x else None
-        return layer.format, layer.in_features, layer.weight.device, layer.quantize_x, used_scale
+        rounding = layer.quantize_x, used_scale, layer.precision
+        return layer.format, layer.in_features, layer.weight.device, *rounding
 
     return len(set(map(treatment_of_x, layers))) == 1 and not any(map(has_hooks, layers))
 
@@ -187,4 +197,5 @@ def _stack(layers: list[Linear]) -> Linear:
         ]
         bias = Parameter(torch.cat(biases), requires_grad=False)
     input_global_scale = first.input_global_scale if first.quantize_x else None
-    return assemble(weight, bias, input_global_scale, first.quantize_x).train(first.training)
+    fused = assemble(weight, bias, input_global_scale, first.quantize_x, first.precision)
+    return fused.train(first.training)

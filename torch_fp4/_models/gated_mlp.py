@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch_fp4._formats import FLOAT_DTYPES
 from torch_fp4._models.selection import has_hooks
 from torch_fp4.nn._call import call_op
+from torch_fp4.nn._precision import keywords
 
 _STAND_INS = {"gate_proj": torch.exp, "up_proj": torch.cos, "down_proj": torch.atan}
 _FUNCTIONAL_SILU = ("torch", "nn", "functional", "F", "silu")
@@ -59,7 +60,9 @@ class _GatedInProduct(Module):
         if not is_intact or fused.quantize_x or x.dtype not in FLOAT_DTYPES:
             return super().forward(*args, **by_name)
         gated = call_op(
-            torch.ops.fp4.swiglu.default, (x, *fused._tensors()), {"format": fused.format}
+            torch.ops.fp4.swiglu.default,
+            (x, *fused._tensors()),
+            keywords(fused.format, fused._precision),
         )
         return children["down_proj"](gated)
 

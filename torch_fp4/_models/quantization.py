@@ -29,6 +29,7 @@ from torch_fp4.nn._float_experts import FloatExperts
 from torch_fp4.nn._fp8_linear import Fp8Linear
 from torch_fp4.nn._linear import Linear, float_weight, replacement_for
 from torch_fp4.nn._packed import check_finite
+from torch_fp4.nn._precision import set_precision
 
 _logger = logging.getLogger("torch_fp4")
 _MOST_NAMES_SPELT_OUT = 8
@@ -51,6 +52,7 @@ class Recipe:
     quantize_x: bool
     skip: tuple[str, ...]
     share_global_scales: bool
+    precision: str = "exact"
 
     @classmethod
     def of(
@@ -60,12 +62,14 @@ class Recipe:
         quantize_x: bool,
         skip: str | Iterable[str],
         share_global_scales: bool,
+        precision: str = "exact",
     ) -> "Recipe":
         parsed = _checks.parse_format(format)
         if rule is not None:
             _checks.check_choice("rule", rule, parsed.rules, f" for {format}")
+        _checks.check_precision(precision)
         patterns = (skip,) if isinstance(skip, str) else tuple(skip)
-        return cls(format, rule, quantize_x, patterns, share_global_scales)
+        return cls(format, rule, quantize_x, patterns, share_global_scales, precision)
 
     def select(self, model: Module) -> Selection:
         return select(model, FORMATS[self.format], self.skip)
@@ -160,6 +164,8 @@ def quantize_in_place(model: Module, recipe: Recipe, placement: Placement, progr
 
 
 def conclude(model: Module, recipe: Recipe, selection: Selection) -> None:
+    for name in selection.chosen:  # only now, so that calibration gives the same bytes under each
+        set_precision(model.get_submodule(name), recipe.precision)
     if selection.chosen:
         leave_float_fast_paths(model)
     report(selection)

@@ -13,6 +13,7 @@ class RecipeConfig:
     """A `Recipe` as attributes. It goes before a library's `QuantizationConfigMixin` as a base."""
 
     quantize_x: bool
+    precision = "exact"  # for a pickle that is older than the option
 
     def __init__(
         self,
@@ -20,10 +21,11 @@ class RecipeConfig:
         *,
         rule: str | None = "search",
         quantize_x: bool = False,
+        precision: str = "exact",
         skip: str | Iterable[str] = (),
         share_global_scales: bool = True,
     ) -> None:
-        recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales)
+        recipe = Recipe.of(format, rule, quantize_x, skip, share_global_scales, precision)
         vars(self).update(dataclasses.asdict(recipe))
 
     @classmethod
@@ -41,3 +43,9 @@ class RecipeConfig:
 def recipe_of(config: RecipeConfig) -> Recipe:
     fields = dataclasses.fields(Recipe)
     return Recipe.of(**{field.name: getattr(config, field.name) for field in fields})
+
+
+def asks_for_quantizing(recipe: Recipe) -> bool:
+    """Whether it sets an option that cannot apply to a checkpoint which is FP4 already."""
+    at_run_time = RecipeConfig(quantize_x=recipe.quantize_x, precision=recipe.precision)
+    return recipe != recipe_of(at_run_time)

@@ -15,6 +15,7 @@ from torch_fp4._quantized import Quantized, quantize
 from torch_fp4.nn._call import call_op
 from torch_fp4.nn._float_experts import Activation, FloatExperts, Form, name_in_op
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite
+from torch_fp4.nn._precision import WithPrecision, keywords
 from torch_fp4.nn._saved_form import restore_experts
 
 _logger = logging.getLogger("torch_fp4")
@@ -45,6 +46,7 @@ class Projection(PackedModule):
 
     bias: Tensor | None
     _is_split = False
+    _precision = "exact"  # the `Experts` that holds it sets this
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class Projection(PackedModule):
         codes, scale, global_scale, bias = self.operands()
         product = torch.ops.fp4.grouped_swiglu if gate else torch.ops.fp4.grouped_gemm
         operands = x, codes, scale, offsets, global_scale, bias
-        return call_op(product.default, operands, {"format": self.format, **gate})
+        return call_op(product.default, operands, keywords(self.format, self._precision) | gate)
 
     def operands(self) -> Operands:
         """The plain tensors that this process holds."""
@@ -91,14 +93,15 @@ class Projection(PackedModule):
         return global_scale
 
 
-class Experts(Module):
+class Experts(WithPrecision, Module):
     """Sends each token through its experts, and adds their results by the router's weights.
 
     An expert is `down(swiglu(gate_up(x)))`, with weights in "nvfp4" or "mxfp4". `interleaved`,
     `alpha`, `limit` and `up_shift` are those of `fp4::swiglu`. A new module holds zeros.
 
     `gate_up` and `down` each hold the state of an `nn.Linear` with a first dimension for the
-    experts. `dtype` is that of the biases.
+    experts. `dtype` is that of the biases. `precision` is that of `fp4::experts`, and is an
+    attribute, which may be set later.
     """
 
     _share: ExpertShare | None = None
@@ -116,6 +119,7 @@ class Experts(Module):
         alpha: float = 1.0,
         limit: float | None = None,
         up_shift: float = 0.0,
+        precision: str = "exact",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -135,6 +139,7 @@ class Experts(Module):
         options = (bias, format, device, dtype)
         self.gate_up = Projection((num_experts, 2 * intermediate_size, hidden_size), *options)
         self.down = Projection((num_experts, hidden_size, intermediate_size), *options)
+        self.precision = precision
 
     @classmethod
     def from_float(cls, experts: Module, format: str, *, rule: str | None = "search") -> "Experts":
@@ -156,7 +161,15 @@ class Experts(Module):
     def extra_repr(self) -> str:
         names = ["num_experts", "hidden_size", "intermediate_size", "format"]
         names += [name for name, plain in _PLAIN_GATE.items() if getattr(self, name) != plain]
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return options + self._precision_repr()
+
+    def _use_precision(self, precision: str) -> None:
+        """The projections make their own calls under a hook, an adapter or offloading."""
+        self._precision = precision
+        for module in self.modules():
+            if isinstance(module, Projection):
+                module._precision = precision
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A state may come from a quantised model whose experts were left in float."""
@@ -241,7 +254,7 @@ class Experts(Module):
             first[3],
             second[3],
         )
-        options |= {"format": self.format, "out_dtype": dtype}
+        options |= {**keywords(self.format, self._precision), "out_dtype": dtype}
         return call_op(torch.ops.fp4.experts.default, tensors, options)
 
     def _options_of_op(self) -> dict[str, Any] | None:

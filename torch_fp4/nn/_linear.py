@@ -11,13 +11,14 @@ from torch_fp4._formats import NVFP4, ROW
 from torch_fp4._quantized import Quantized, nvfp4_global_scale, quantize
 from torch_fp4.nn._call import call_op
 from torch_fp4.nn._packed import Device, PackedModule, check_features, check_finite, frozen
+from torch_fp4.nn._precision import WithPrecision, keywords
 from torch_fp4.nn._saved_form import restore_weight
 
 _GEMM = torch.ops.fp4.gemm.default
 
 
 # PEFT and much other code recognise a linear layer by its base class.
-class Linear(PackedModule, torch.nn.Linear):
+class Linear(WithPrecision, PackedModule, torch.nn.Linear):
     """`y = x @ w.T + bias` with `w` in "nvfp4" or "mxfp4". A new layer holds zeros.
 
     `weight` (the codes) and `weight_scale` are frozen uint8 parameters. An NVFP4 layer also has
@@ -26,7 +27,8 @@ class Linear(PackedModule, torch.nn.Linear):
     dtype of x.
 
     With `quantize_x`, x is rounded to the same format first (W4A4). An NVFP4 layer with no
-    `input_global_scale` then takes one for each row of x.
+    `input_global_scale` then takes one for each row of x. `precision` is that of `fp4::gemm`.
+    Both are attributes, which may be set later.
     """
 
     input_global_scale: Tensor | None
@@ -39,6 +41,7 @@ class Linear(PackedModule, torch.nn.Linear):
         *,
         format: str,
         quantize_x: bool = False,
+        precision: str = "exact",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -49,6 +52,7 @@ class Linear(PackedModule, torch.nn.Linear):
         self.out_features = out_features
         self.format = format
         self.quantize_x = quantize_x
+        self.precision = precision
         self._allocate((out_features, in_features), (), bias, device, dtype)
         self.register_buffer("input_global_scale", None)
 
@@ -95,17 +99,18 @@ class Linear(PackedModule, torch.nn.Linear):
                 "input must be a float tensor, got uint8. If the model casts it to the dtype of "
                 "this packed layer's weight, leave the layer in float with skip="
             )
-        x_global_scale = None
-        if self.quantize_x and self.format == NVFP4.name:
-            x_global_scale = self.input_global_scale
-            if x_global_scale is None:
+        x_global_scale, options = None, keywords(self.format, self._precision)
+        if self.quantize_x:
+            options["quantize_x"] = True
+            if self.format == NVFP4.name and (x_global_scale := self.input_global_scale) is None:
                 # With one for the whole of x, a row's result would depend on its batch.
                 x_global_scale = nvfp4_global_scale(input, dim=-1)
         operands = input, codes, scale, None, global_scale, x_global_scale, bias
-        return call_op(_GEMM, operands, {"format": self.format, "quantize_x": self.quantize_x})
+        return call_op(_GEMM, operands, options)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.format!r}, quantize_x={self.quantize_x}"
+        options = f"format={self.format!r}, quantize_x={self.quantize_x}{self._precision_repr()}"
+        return f"{super().extra_repr()}, {options}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         restore_weight(self, state_dict, prefix)
@@ -175,6 +180,7 @@ def assemble(
     bias: Parameter | None,
     input_global_scale: Tensor | None = None,
     quantize_x: bool = False,
+    precision: str = "exact",
 ) -> Linear:
     """A layer that holds these very tensors."""
     rows, row_bytes = weight.codes.shape
@@ -184,6 +190,7 @@ def assemble(
     layer.weight, layer.weight_scale = frozen(weight.codes), frozen(weight.scale)
     layer.weight_global_scale, layer.input_global_scale = weight.global_scale, input_global_scale
     layer.register_parameter("bias", bias)
+    layer.precision = precision
     return layer
 
 

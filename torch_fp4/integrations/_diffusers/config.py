@@ -21,8 +21,8 @@ class Fp4Config(RecipeConfig, QuantizationConfigMixin):
     """As `quantization_config`, quantises a float checkpoint while it loads, a layer at a time.
 
     The options are those of `quantize_model`, and so are the bytes. A checkpoint that is FP4
-    already loads as it is stored, and only `quantize_x` and `layout` apply to it. `layout` is
-    "comfyui" or "modelopt", for a single NVFP4 file that does not say which of them wrote it.
+    already loads as it is stored, and only `quantize_x`, `precision` and `layout` apply to it.
+    `layout` is "comfyui" or "modelopt", for a single NVFP4 file that does not say which wrote it.
     """
 
     quant_method = Method.TORCH_FP4  # type: ignore[assignment]
@@ -33,6 +33,7 @@ class Fp4Config(RecipeConfig, QuantizationConfigMixin):
         *,
         rule: str | None = "search",
         quantize_x: bool = False,
+        precision: str = "exact",
         skip: str | Iterable[str] = (),
         share_global_scales: bool = True,
         layout: str | None = None,
@@ -41,6 +42,7 @@ class Fp4Config(RecipeConfig, QuantizationConfigMixin):
             format,
             rule=rule,
             quantize_x=quantize_x,
+            precision=precision,
             skip=skip,
             share_global_scales=share_global_scales,
         )

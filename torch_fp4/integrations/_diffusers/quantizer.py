@@ -17,7 +17,8 @@ from torch_fp4._private_names.diffusers import determine_param_device
 from torch_fp4.integrations._diffusers import plan
 from torch_fp4.integrations._diffusers.config import Fp4Config
 from torch_fp4.integrations._diffusers.single_file import FileRequest
-from torch_fp4.integrations._recipe_config import recipe_of
+from torch_fp4.integrations._recipe_config import asks_for_quantizing, recipe_of
+from torch_fp4.nn._precision import set_precision
 
 _logger = logging.getLogger("torch_fp4")
 
@@ -69,9 +70,10 @@ class Quantizer(DiffusersQuantizer):
         plan.check_plain(model, plain, weights, where)
         recipe = recipe_of(self.quantization_config)
         if weights:
-            if recipe != recipe_of(Fp4Config(quantize_x=recipe.quantize_x)):
+            if asks_for_quantizing(recipe):
                 _logger.warning(
-                    "%s is quantised already, so of Fp4Config only quantize_x and layout apply",
+                    "%s is quantised already, so of Fp4Config only quantize_x, precision and "
+                    "layout apply",
                     where,
                 )
             self._sources += plan.place_stored(model, weights, recipe.quantize_x)
@@ -100,6 +102,7 @@ class Quantizer(DiffusersQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         self._file, self._checkpoint, self._keys, self._sources = None, None, [], []
         leave_float_fast_paths(model)
+        set_precision(model, self.quantization_config.precision)
         # Saving says afresh what the layers are.
         config = {key: each for key, each in model.config.items() if key != "quantization_config"}
         model._internal_dict = FrozenDict(config)

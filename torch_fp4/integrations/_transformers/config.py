@@ -17,7 +17,7 @@ class Fp4Config(RecipeConfig, QuantizationConfigMixin):
     """As `quantization_config`, quantises a float checkpoint while it loads, a layer at a time.
 
     The options are those of `quantize_model`, and so are the bytes. A checkpoint that is FP4
-    already loads as it is stored, and only `quantize_x` applies to it.
+    already loads as it is stored, and only `quantize_x` and `precision` apply to it.
     """
 
     quant_method = METHOD  # type: ignore[assignment]
@@ -30,6 +30,7 @@ class Request(QuantizationConfigMixin):
     quant_method: Any = METHOD
     recipe: Recipe | None = None  # for a float checkpoint
     quantize_x: bool = False
+    precision: str = "exact"
     checkpoint: Checkpoint | None = None  # by default, the files that transformers has found
     device: torch.device | None = None  # of the packed modules; by default, the device map's
     quantizing_device: torch.device | None = None  # by default, each module's own
@@ -40,7 +41,7 @@ class Request(QuantizationConfigMixin):
         if isinstance(config, Request):
             return config
         recipe = recipe_of(config)
-        return cls(recipe=recipe, quantize_x=recipe.quantize_x)
+        return cls(recipe=recipe, quantize_x=recipe.quantize_x, precision=recipe.precision)
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": METHOD}

@@ -38,6 +38,7 @@ def from_pretrained(
     *,
     device: _Device,
     quantize_x: bool,
+    precision: str,
     device_mesh: Any,
     parallel_plan: Mapping[str, Any] | None,
     quantization_config: Fp4Config | None = None,
@@ -51,6 +52,9 @@ def from_pretrained(
     if quantize_x:
         recipe = request.recipe and dataclasses.replace(request.recipe, quantize_x=True)
         request = dataclasses.replace(request, recipe=recipe, quantize_x=True)
+    _checks.check_precision(precision)
+    if precision != "exact":
+        request = dataclasses.replace(request, precision=precision)
     is_split = device_mesh is not None or parallel_plan is not None
     if options.get("device_map") is not None and (is_split or str(device) != "cpu"):
         raise ValueError("device_map must be given alone, got device or device_mesh as well")

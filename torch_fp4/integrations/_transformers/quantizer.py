@@ -20,7 +20,7 @@ from torch_fp4._checkpoints.folder import CONFIG, Folder
 from torch_fp4._models.quantization import leave_float_fast_paths
 from torch_fp4._private_names.transformers import get_device
 from torch_fp4.integrations._guards.wrapping import holds_packed
-from torch_fp4.integrations._recipe_config import METHOD
+from torch_fp4.integrations._recipe_config import METHOD, asks_for_quantizing
 from torch_fp4.integrations._transformers.config import Fp4Config, Request
 from torch_fp4.integrations._transformers.export import export
 from torch_fp4.integrations._transformers.fit import module_of
@@ -34,6 +34,7 @@ from torch_fp4.integrations._transformers.savable import (
 )
 from torch_fp4.integrations._transformers.sources import Source, with_sources
 from torch_fp4.nn._experts import say_that_experts_are_weight_only
+from torch_fp4.nn._precision import set_precision
 
 _logger = logging.getLogger("torch_fp4")
 
@@ -78,9 +79,10 @@ class Quantizer(HfQuantizer):
             )
         request = Request.of(self.quantization_config)
         checkpoint = request.checkpoint or _open(checkpoint_files)
-        if checkpoint.convention and request.recipe and not checkpoint.is_fp8:
+        if checkpoint.convention and not checkpoint.is_fp8 and _means_to_quantize(request):
             _logger.warning(
-                "%s is quantised already, so of Fp4Config only quantize_x applies", checkpoint.name
+                "%s is quantised already, so of Fp4Config only quantize_x and precision apply",
+                checkpoint.name,
             )
         sources, rotations = plan_loading(model, checkpoint, request)
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -121,6 +123,7 @@ class Quantizer(HfQuantizer):
         load.rotations.attach(self._device_of)
         if load.sources:
             leave_float_fast_paths(model)
+        set_precision(model, load.request.precision)
         if load.request.quantize_x:
             say_that_experts_are_weight_only(model)
         _forget_loading(model)
@@ -167,6 +170,14 @@ def attach_quantizer(model: PreTrainedModel) -> None:
     keep_float_path_of_dt_proj(model)
     # Of the flags by which PEFT knows a quantised model, this one has no other effect.
     model.hqq_quantized = True  # type: ignore[assignment]
+
+
+def _means_to_quantize(request: Request) -> bool:
+    """An `Fp4Config` does, unless all that it sets is how to run."""
+    if request.recipe is None:
+        return False
+    says_how_to_run = request.quantize_x or request.precision != "exact"
+    return asks_for_quantizing(request.recipe) or not says_how_to_run
 
 
 def _find_tied_weights_on_disk(model: PreTrainedModel) -> None:

@@ -16,6 +16,7 @@ from torch_fp4._models.fusion import FusedPart
 from torch_fp4.integrations._transformers.generation.attention import LayerCache, Settings, attend
 from torch_fp4.nn import Linear
 from torch_fp4.nn._call import call_op
+from torch_fp4.nn._precision import keywords
 
 Rotations = dict[str | None, Tensor]  # by the type of layer, or under None if all rotate alike
 
@@ -134,7 +135,7 @@ def _is_weight_only(layer: Any) -> bool:
 
 def _norm_product(op: Any, x: Tensor, norm: Any, layer: Linear) -> Tensor:
     codes, scale, global_scale, bias = layer._tensors()
-    options = {"format": layer.format, **_norm_options(norm)}
+    options = keywords(layer.format, layer._precision) | _norm_options(norm)
     return call_op(op, (x, codes, scale, norm.weight, global_scale, bias), options)
 
 
@@ -143,7 +144,9 @@ def _add_product(residual: Tensor, layer: Any, x: Tensor) -> Tensor:
         return torch.add(residual, layer(x))
     codes, scale, global_scale, bias = layer._tensors()
     operands = x, codes, scale, residual, global_scale, bias
-    return call_op(torch.ops.fp4.gemm_add.default, operands, {"format": layer.format})
+    return call_op(
+        torch.ops.fp4.gemm_add.default, operands, keywords(layer.format, layer._precision)
+    )
 
 
 def _norm_options(norm: Any) -> dict[str, Any]:
