@@ -35,6 +35,7 @@ CHECKPOINTS = [
     ("gpt_oss", "gpt_oss", "mxfp4"),
 ]
 MIXTURES = [each for each in CHECKPOINTS if each[0] != "llama"]
+IN_FP8 = {"torch_fp4_precision": "fp8"}
 
 
 def assert_exact(outcome, folder):
@@ -234,6 +235,7 @@ def test_compiling_folds_gates_norms_and_residuals(in_vllm, tmp_path):
     ("case", "ops"),
     [
         ("plain", "gemm_add norm_swiglu gemm"),
+        ("fp8", "gemm_add:fp8 norm_swiglu:fp8 gemm:fp8"),
         ("sigmoid", "gemm_add norm_swiglu gemm"),
         ("shifted norm", "gemm_add norm_swiglu gemm"),
         ("sigmoid of up", "gemm_add norm_gemm gemm"),
@@ -249,6 +251,19 @@ def test_what_is_folded(in_vllm, case, ops):
     left, error, log = in_vllm("folded", case)
     assert (left, log) == (ops.split(), [])
     assert error < EXACT
+
+
+def test_precision(in_vllm, tmp_path):
+    folder, keys = write(tmp_path, *CHECKPOINTS[2]), []
+    for given, precision in (({}, "exact"), ({}, "exact"), (IN_FP8, "fp8")):
+        products, [line], key = in_vllm("precisions", folder, TOKENS, additional_config=given)
+        assert products == {("gemm", precision), ("experts", precision)}
+        assert ("with precision 'fp8'" in line) == bool(given)
+        keys.append(key)
+    assert keys[0] == keys[1] != keys[2]
+    message = "torch_fp4_precision in additional_config must be 'exact' or 'fp8', got 'FP8'"
+    with pytest.raises(ValueError, match=message):
+        in_vllm("forward", folder, TOKENS, additional_config={"torch_fp4_precision": "FP8"})
 
 
 def test_lora_on_linear_layers(in_vllm, tmp_path):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from precisions import products_of
 from vllm import distributed
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.forward_context import set_forward_context
@@ -121,6 +122,13 @@ def compiled(folder, tokens, **options):
             result = outcome(model, config, tokens)
     calls = Counter(each.name for each in profile.events() if each.name.startswith("fp4::"))
     return result, calls, is_keyed_apart
+
+
+def precisions(folder, tokens, **options):
+    """Each op with its precision, what the plugin logged, and the key of vLLM's cache."""
+    with configured(folder, **options) as config:
+        key, model = aot_compile_hash_factors(config), get_model(vllm_config=config)
+        return products_of(_logits, model, config, tokens), log, key
 
 
 def with_adapter(folder, adapter, tokens):

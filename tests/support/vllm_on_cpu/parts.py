@@ -17,9 +17,11 @@ def folded(case):
 
     from torch_fp4.integrations._vllm.fusion import FusionPass
 
+    options = {"format": "mxfp4", "precision": "fp8" if case == "fp8" else "exact"}
+
     def layers(x, gain, *weights):
         def linear(x, which):
-            return torch.ops.fp4.gemm(x, *weights[2 * which : 2 * which + 2], format="mxfp4")
+            return torch.ops.fp4.gemm(x, *weights[2 * which : 2 * which + 2], **options)
 
         first, residual = linear(x, 0), x[:1] if case == "broadcast residual" else x
         gain = gain.float() + 1 if case == "shifted norm" else gain
@@ -39,9 +41,12 @@ def folded(case):
     graph.graph.eliminate_dead_code()
     FusionPass()(graph.graph)
     graph.recompile()
-    names = [str(node.target).split(".") for node in graph.graph.nodes]
+    ours = [node for node in graph.graph.nodes if str(node.target).startswith("fp4.")]
+    names = [
+        node.target._opname + ":fp8" * (node.kwargs.get("precision") == "fp8") for node in ours
+    ]
     error = float((graph(*inputs) - layers(*inputs)).abs().max())
-    return [name[1] for name in names if name[0] == "fp4"], error, log
+    return names, error, log
 
 
 def check_benchmarked_experts(is_gpt_oss):

@@ -42,6 +42,7 @@ class _Report:
 
     def __init__(self) -> None:
         self.taken: Counter[str] = Counter()
+        self.precision = "exact"
         self._reasons: set[tuple[str, str]] = set()
 
     def leave(self, kind: str, prefix: str, reason: str) -> None:
@@ -52,6 +53,8 @@ class _Report:
     def summarize(self) -> None:
         if self.taken:
             counts = " and ".join(f"{count} {kind}" for kind, count in self.taken.items())
+            if self.precision != "exact":
+                counts += f" with precision {self.precision!r}"
             if (stages := get_pp_group()).world_size > 1:
                 counts += f" in pipeline stage {stages.rank_in_group + 1} of {stages.world_size}"
             self._say(f"torch_fp4 serves {counts}. TORCH_FP4_VLLM=off leaves them to vLLM.")
@@ -106,13 +109,15 @@ class _Takeover:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         kind = next((name for base, name in self._kinds.items() if isinstance(layer, base)), None)
         if self._convention and kind:
+            # A bad value is the user's to mend, and no reason to step aside.
+            precision = policy.precision(get_current_vllm_config_or_none())
             try:
                 if isinstance(found := self._format_of(layer, prefix), str):
                     self._report.leave(kind, prefix, found)
                 elif found:
                     scheme = Scheme(self._convention, found)
                     if not (reason := self._why_not(layer, scheme)):
-                        return self._take(layer, scheme, kind)
+                        return self._take(layer, scheme, kind, precision)
                     self._report.leave(kind, prefix, reason)
             except Exception as error:
                 self._report.leave(kind, prefix, policy.unforeseen(error))
@@ -138,16 +143,17 @@ class _Takeover:
         why_not = linear.why_not if isinstance(layer, LinearBase) else experts.why_not
         return why_not(layer, scheme, get_current_vllm_config())
 
-    def _take(self, layer: Any, scheme: Scheme, kind: str) -> Any:
+    def _take(self, layer: Any, scheme: Scheme, kind: str, precision: str) -> Any:
         method: Any
         if kind == _LINEAR:
-            method = linear.Fp4LinearMethod(scheme, self._report.summarize)
+            method = linear.Fp4LinearMethod(scheme, precision, self._report.summarize)
         else:
-            method = experts.Fp4ExpertsMethod(layer, scheme, self._report.summarize)
+            method = experts.Fp4ExpertsMethod(layer, scheme, precision, self._report.summarize)
         fusion.installed_in(get_current_vllm_config()).served_layers += 1
         if envs.VLLM_BATCH_INVARIANT:
             batch_invariant()
         self._report.taken[f"{scheme.format.name.upper()} {kind}"] += 1
+        self._report.precision = precision
         return method
 
 

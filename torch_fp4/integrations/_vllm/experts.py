@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 
 from torch_fp4._checkpoints.exporters.gpt_oss import GptOss
 from torch_fp4.integrations._vllm.parameters import Scheme, converting, same_bytes, unused
+from torch_fp4.nn._precision import keywords
 
 # vLLM's prefixes for the gate and up projections together, and for the down projection.
 _GATE_UP, _DOWN = "w13_", "w2_"
@@ -74,10 +75,12 @@ class Fp4ExpertsMethod(FusedMoEMethodBase):
 
     supports_pre_processed_weights = True  # or vLLM's weight cache would refuse the model
 
-    def __init__(self, layer: Any, scheme: Scheme, on_loaded: Callable[[], None]) -> None:
+    def __init__(
+        self, layer: Any, scheme: Scheme, precision: str, on_loaded: Callable[[], None]
+    ) -> None:
         super().__init__(layer.moe_config)
         self._on_loaded, self._scheme = on_loaded, scheme
-        self._options = {"format": scheme.format.name, **(_activation_of(layer) or {})}
+        self._options = keywords(scheme.format.name, precision) | (_activation_of(layer) or {})
         if isinstance(scheme.convention, GptOss):
             self.weight_dtype = "gpt_oss_mxfp4"  # by which its loader knows to split by blocks
 

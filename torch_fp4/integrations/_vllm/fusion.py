@@ -173,7 +173,7 @@ def _norm_weight(weight: Node) -> dict[str, Any]:
 
 def _is_plain_gemm(node: Any) -> bool:
     """As our linear layers call it. The fused ops take no more than this."""
-    plain = {"x", "w", "w_scale", "w_global_scale", "bias", "format"}
+    plain = {"x", "w", "w_scale", "w_global_scale", "bias", "format", "precision"}
     if not _calls(node, fp4.gemm.default):
         return False
     return set(given := _arguments(node)) <= plain and _value(given["w"]).ndim == 2

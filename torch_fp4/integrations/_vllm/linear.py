@@ -11,6 +11,7 @@ from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear
 
 from torch_fp4.integrations._vllm.parameters import Scheme, converting, same_bytes, unused
+from torch_fp4.nn._precision import keywords
 
 
 def why_not(layer: Any, scheme: Scheme, config: Any) -> str | None:
@@ -27,11 +28,11 @@ def why_not(layer: Any, scheme: Scheme, config: Any) -> str | None:
 class Fp4LinearMethod(linear.LinearMethodBase):
     supports_pre_processed_weights = True  # or vLLM's weight cache would refuse the model
 
-    def __init__(self, scheme: Scheme, on_loaded: Callable[[], None]) -> None:
+    def __init__(self, scheme: Scheme, precision: str, on_loaded: Callable[[], None]) -> None:
         self._on_loaded, self._scheme = on_loaded, scheme
         # As plain strings, which cost torch.compile nothing to trace.
-        self._format, self._codes = scheme.format.name, scheme.codes
-        self._global_scale = scheme.global_scale
+        self._options = keywords(scheme.format.name, precision)
+        self._codes, self._global_scale = scheme.codes, scheme.global_scale
 
     def create_weights(
         self,
@@ -79,7 +80,7 @@ class Fp4LinearMethod(linear.LinearMethodBase):
         codes = getattr(layer, self._codes)
         global_scale = getattr(layer, self._global_scale) if self._global_scale else None
         result: Tensor = torch.ops.fp4.gemm.default(
-            x, codes, layer.weight_scale, None, global_scale, None, bias, format=self._format
+            x, codes, layer.weight_scale, None, global_scale, None, bias, **self._options
         )
         return result
 

@@ -1,4 +1,4 @@
-"""Where the plugin serves at all: TORCH_FP4_VLLM, vLLM's version and the card."""
+"""Where the plugin serves (TORCH_FP4_VLLM, vLLM's version, the card), and in what precision."""
 
 import logging
 import os
@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_fp4 import _native
+from torch_fp4 import _checks, _native
+from torch_fp4._formats import PRECISIONS
 
 # Below "vllm", so that it has vLLM's handler and level.
 logger = logging.getLogger("vllm.torch_fp4")
@@ -16,10 +17,19 @@ logger = logging.getLogger("vllm.torch_fp4")
 OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 36)
 _MEASURED_CARDS = re.compile(r"\b(H100|H200)")
 _MODES = ("auto", "on", "off")
+_PRECISION = "torch_fp4_precision"
 
 
 def mode() -> str:
     return os.environ.get("TORCH_FP4_VLLM") or "auto"
+
+
+def precision(config: Any) -> str:
+    """vLLM sends `additional_config` to every worker, and keys its compilation cache on it."""
+    given = getattr(config, "additional_config", None)
+    chosen: str = given.get(_PRECISION, "exact") if isinstance(given, dict) else "exact"
+    _checks.check_choice(f"{_PRECISION} in additional_config", chosen, PRECISIONS)
+    return chosen
 
 
 def why_not_register() -> str | None:
