@@ -2,10 +2,12 @@
 
     python -m benchmarks.model_quality
     python -m benchmarks.model_quality --calibrated nvfp4 mxfp4 w4a4 gptq
+    python -m benchmarks.model_quality --precision fp8
 
 The first compares the data-free rules, on text sampled from the float model. The second compares
 calibration with them, on held-out text that comes with Python: its language reference, and source
-code. Either way no data set is needed, and predictions are computed in float32.
+code. The third measures on the same text what `precision="fp8"` costs, by doing Hopper's roundings
+on the CPU. No data set is needed, and predictions are computed in float32.
 """
 
 import argparse
@@ -22,10 +24,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_fp4
-from torch_fp4._formats import NVFP4
+from torch_fp4._formats import FORMATS, NVFP4
 from torch_fp4._models.calibration import sampling
 from torch_fp4._models.comparison import Comparison, predictions
 from torch_fp4._models.selection import select
+from torch_fp4._testing import fp8_roundings
 
 _OPENINGS = (
     "The river had been rising for three days when",
@@ -84,6 +87,11 @@ def passages(text: str, tokenizer: Any, tokens: int) -> list[Tensor]:
     return [tokenizer(part, **cut).input_ids[0] for part in parts]
 
 
+def held_out_texts(tokenizer: Any, tokens: int) -> dict[str, list[Tensor]]:
+    sources = {"prose": "\n".join(topics.values()), "code": inspect.getsource(argparse)}
+    return {kind: passages(text, tokenizer, tokens) for kind, text in sources.items()}
+
+
 class Judge:
     """Holds the float model's predictions at the last `tokens` places of each text."""
 
@@ -92,8 +100,9 @@ class Judge:
         model = copy.deepcopy(model).float()
         self._expected = {kind: list(self._predictions(model, kind)) for kind in texts}
 
-    def report(self, name: str, model: Any) -> None:
-        model, cells = model.float(), []
+    def report(self, name: str, model: Any) -> dict[str, float]:
+        """Prints a line, and returns the KL on each kind of text."""
+        model, cells, divergences = model.float(), [], {}
         for kind, texts in self._texts.items():
             comparison = Comparison()
             pairs = zip(self._expected[kind], self._predictions(model, kind), texts, strict=True)
@@ -101,7 +110,9 @@ class Judge:
                 # The last place has no successor, and perplexity is not reported.
                 comparison.add(expected, actual, text.roll(-1)[-self._tokens :])
             cells.append(f"KL {comparison.kl:.4f}  top-1 {comparison.top_1:.1%} on {kind}")
+            divergences[kind] = comparison.kl
         print(f"{name:<42} {';  '.join(cells)}", flush=True)
+        return divergences
 
     def _predictions(self, model: Any, kind: str) -> Iterator[Tensor]:
         return (predictions(model, text)[-self._tokens :] for text in self._texts[kind])
@@ -136,6 +147,38 @@ def by_llm_compressor(model: Any, tokenizer: Any, text: Tensor) -> Any:
     )
 
 
+def rounding_to_fp8(layer: torch_fp4.nn.Linear) -> torch.nn.Linear:
+    """A float32 layer that rounds as Hopper's kernel does under `precision="fp8"`."""
+    packed = layer._quantized()
+    weight = fp8_roundings.round_weight(packed.codes, packed.scale, layer.format)
+    if packed.global_scale is not None:
+        weight = weight * packed.global_scale.reshape(-1, 1)
+    rounding = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+    rounding.weight, rounding.bias = torch.nn.Parameter(weight.float()), layer.bias
+    rounding.register_forward_pre_hook(lambda _, inputs: fp8_roundings.round_x(*inputs).float())
+    return rounding
+
+
+def measure_fp8(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> None:
+    """Every packed layer rounds, for every token: the most that the permission allows."""
+    judge = Judge(model, held_out_texts(tokenizer, arguments.tokens), arguments.tokens)
+    for format in FORMATS:
+        quantized = torch_fp4.quantize_model(copy.deepcopy(model), format, rule="search")
+        modules = dict(quantized.named_modules())
+        if any(isinstance(each, torch_fp4.nn.Experts) for each in modules.values()):
+            raise SystemExit(
+                f"--precision fp8 needs a dense model, but {arguments.model} has experts"
+            )
+        exact = judge.report(f"{format} search", quantized)
+        for name, module in modules.items():
+            if isinstance(module, torch_fp4.nn.Linear):
+                quantized.set_submodule(name, rounding_to_fp8(module))
+        rounded = judge.report(f"{format} search precision=fp8", quantized)
+        ratios = (f"{rounded[kind] / exact[kind]:.3f} on {kind}" for kind in exact)
+        overall = sum(rounded.values()) / sum(exact.values())
+        print(f"  KL over the exact product's: {', '.join(ratios)}, {overall:.3f} on both")
+
+
 def measure_rules(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> None:
     torch.manual_seed(arguments.seed)
     texts = sample_texts(model.float(), tokenizer, arguments.tokens)
@@ -147,9 +190,7 @@ def measure_rules(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> 
 
 def measure_calibration(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> None:
     """Models are calibrated in their own dtype, on the text of `calibration="auto"`."""
-    sources = {"prose": "\n".join(topics.values()), "code": inspect.getsource(argparse)}
-    texts = {kind: passages(text, tokenizer, arguments.tokens) for kind, text in sources.items()}
-    judge = Judge(model, texts, arguments.tokens)
+    judge = Judge(model, held_out_texts(tokenizer, arguments.tokens), arguments.tokens)
     chosen = map(model.get_submodule, select(model, NVFP4, ()).chosen)
     count = arguments.calibration_tokens or sampling.tokens_wanted(chosen)
     print(f"{arguments.model} in {model.dtype}, with {torch.get_num_threads()} threads")
@@ -180,7 +221,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=256, help="in each held-out text")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument("--precision", choices=["fp8"], help="compare it with the exact product")
+    subject.add_argument(
         "--calibrated",
         nargs="+",
         choices=[*_CALIBRATED, _RIVAL],
@@ -191,6 +234,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model)
     measure = measure_calibration if arguments.calibrated else measure_rules
+    measure = measure_fp8 if arguments.precision else measure
     measure(model, AutoTokenizer.from_pretrained(arguments.model), arguments)
 
 

@@ -173,3 +173,10 @@ def test_quality_measure(source, capsys):
     assert (
         0 < float(divergences["nvfp4 search"]) < float(divergences["mxfp4 search quantize_x=True"])
     )
+
+
+def test_quality_measure_of_fp8(source, capsys):
+    model_quality.main(["--model", str(source), "--tokens", "8", "--precision", "fp8"])
+    ratios = [float(each) for each in re.findall(r"(\S+) on both", capsys.readouterr().out)]
+    assert len(ratios) == 2
+    assert all(0.5 < ratio < 2 and ratio != 1 for ratio in ratios)
