@@ -17,9 +17,10 @@ from torch import Tensor
 
 from torch_fp4._bench.plans import serves
 from torch_fp4._native import planner
-from torch_fp4._testing import reference
+from torch_fp4._testing import fp8_cores, fp8_weights, reference
 from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
 from torch_fp4._testing.experts import ACTIVATIONS, ExpertsCase
+from torch_fp4.nn import _fp8_linear
 
 # Longer than a ring of stages, and ends inside a stage and inside a warp's share.
 K = 1184
@@ -39,7 +40,7 @@ def ragged_case(kernel: str, format: str) -> Case:
     m = 1 if kernel == "gemv" else int(tile.get("tokens", 10)) + 3
     k = TINY_K if kernel.startswith("tiny") else K
     case = Case(format, m, int(tile.get("rows", 128)) + 6, k, w_global_scale="row", bias="row")
-    return dataclasses.replace(case, quantize_x="fp8" in kernel)
+    return dataclasses.replace(case, **fp8_cores.options_for(kernel))
 
 
 def plain_products(kernel: str, in_depth: bool) -> Iterator[Product]:
@@ -67,7 +68,7 @@ def grouped_and_gated(kernel: str, formats: Sequence[str]) -> Iterator[Product]:
     m, vary = first.m, dataclasses.replace
     yield kernel, vary(first, m=m + 3, n=first.n - 1, group_sizes=(m, 0, 1))
     # A gate follows either the main loop or the sum over a split, so the tiles take turns.
-    split = f" k_split={3 if formats == FORMATS else 1}" if kernel.startswith("wgmma") else ""
+    split = f" k_split={3 if formats == FORMATS else 1}" if kernel.startswith(("wgmma", "mma_")) else ""
     yield kernel + split, vary(first, gate="halves")
     yield kernel, vary(second, m=m + 3, group_sizes=(1, 0, m), gate="gpt-oss")
     yield kernel + split, vary(second, n=second.n - 1, residual="bfloat16")
@@ -84,6 +85,11 @@ def products(card: planner.Card) -> Iterator[Product]:
     # Rows that end inside a piece of 32 codes, shuffled codes, and no sum at all.
     for kind in KINDS:
         yield "", Case("nvfp4", 5, 21, K - 16, 2, **kind)
+        yield "w_pass=1", Case("nvfp4", 5, 21, K - 16, 2, **kind)
+    yield "matmul", Case("nvfp4", 5, 21, K - 16, 2)
+    yield "w_pass=1", Case("mxfp4", 5, 48, 192, w_layout="aiter", w_scale_layout="aiter")
+    for k in (K, 16384 + K):  # a row that the first pass keeps in registers, and one that it cannot
+        yield "wgmma_lossy", Case("nvfp4", 3, 21, k, norm="plain", precision="fp8")
     yield "", Case("mxfp4", 5, 48, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
     yield "", Case("mxfp4", 5, 21, 0, bias="row")
     yield "tiny", Case("nvfp4", 3, 21, K)
@@ -108,6 +114,8 @@ def layers_of_experts() -> Iterator[ExpertsCase]:
         for x in ("bfloat16", "float16") if tokens < 50 else ("bfloat16",):
             options: dict[str, Any] = {"global_scale": "row", "bias": "row", "routing": "any"}
             yield ExpertsCase(format, tokens, 12, 800, 224, 3, x, next(activations), **options)
+    for format in FORMATS:
+        yield ExpertsCase(format, 1100, 12, 800, 224, 3, routing="any", precision="fp8")
 
 
 def multiply(plan: str, case: Case | ExpertsCase, device: str) -> Tensor:
@@ -117,6 +125,13 @@ def multiply(plan: str, case: Case | ExpertsCase, device: str) -> Tensor:
     with planner.force(plan) if plan else nullcontext():
         result: Tensor = operands.op(**moved)
     return result.cpu()
+
+
+def multiply_fp8(plan: str, format: str, m: int, dtype: torch.dtype, device: str) -> Tensor:
+    codes, scale, _ = fp8_weights.draw(format, 262, K)
+    x, bias = torch.randn(m, K).to(dtype).to(device), torch.randn(262).to(device)
+    with planner.force(plan):
+        return _fp8_linear.linear(x, codes.to(device), scale.to(device), format, bias).cpu()
 
 
 def convert(format: str, dtype: torch.dtype, layout: str, rule: str | None, device: str) -> Tensor:
@@ -134,6 +149,13 @@ def calls(card: planner.Card) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
         yield f"{plan or 'as planned'}: {case}", partial(multiply, plan, case)
     for layer in layers_of_experts():
         yield f"experts: {layer}", partial(multiply, "", layer)
+    splits = itertools.cycle([1, 3, 1])
+    for kernel in planner.kernels(card, fp8_weights=True):
+        dtypes = itertools.cycle([torch.bfloat16, torch.float16][: 1 + ("mma_" in kernel)])
+        m = ragged_case(kernel, "mxfp4").m
+        for format, dtype, split in zip(fp8_weights.FORMATS[1:], dtypes, splits, strict=False):
+            plan = f"{kernel} k_split={split}"
+            yield f"{plan}: {format} {dtype}", partial(multiply_fp8, plan, format, m, dtype)
     for format in FORMATS:
         choices = itertools.product(FLOAT_KINDS.values(), (None, "search"))
         layouts = itertools.cycle(reference.SCALE_LAYOUTS[format])

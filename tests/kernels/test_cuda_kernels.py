@@ -8,14 +8,17 @@ import pytest
 import torch
 from vocabulary import KINDS, assert_equal, each_format, unit
 
-from torch_fp4._bench.plans import serves
+from torch_fp4._bench.plans import describe_plan, serves
 from torch_fp4._native import planner
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import Case
+from torch_fp4._testing.fp8_cores import options_for
 
 pytestmark = pytest.mark.cuda
 KERNELS = planner.kernels(planner.CARDS["h100"])
 FAMILIES = sorted({kernel.split()[0] for kernel in KERNELS})
+FEW_AND_MORE_TOKENS = {"gemv": (1, 1), "skinny": (3, 13), "matmul": (5, 300)}
+NEED_ONE_PART = ("tiny", "skinny", "wgmma_direct")
 MOST_TOKENS = {"gemv": 1, "skinny": 16}
 
 
@@ -23,12 +26,14 @@ def check_all(plans, cases):
     """Runs each case on each plan that serves it. Every plan must serve some case."""
     used = set()
     for case in cases:
+        if "lossy" in plans[0]:
+            case = dataclasses.replace(case, precision="fp8")
         serving = [plan for plan in plans if serves(plan, case, planner.current_card())]
         operands = case.build("cuda") if serving else None
         for plan in serving:
             with planner.force(plan):
                 result = operands.run()
-                operands.assert_close(result)
+                (operands.rounded if "lossy" in plan else operands).assert_matches(result)
                 assert_equal(operands.run(), result)
         used.update(serving)
     assert used == set(plans)
@@ -62,7 +67,9 @@ def case_for(family, format, m, n, k, **options):
     if format not in formats_of(family):
         pytest.skip("the FP8 tensor cores serve MXFP4 alone")
     m, k = min(m, MOST_TOKENS.get(family, m)), k_for(family, k)
-    case = Case(format, m, n, k, quantize_x="fp8" in family, out_dtype=torch.float32, **options)
+    case = Case(format, m, n, k, out_dtype=torch.float32, **options_for(family), **options)
+    if format == "mxfp4" and case.x == "float16" and family in NEED_ONE_PART:
+        pytest.skip("MXFP4 takes float16 x in two parts")
     assert serves(family, case, planner.current_card())
     return case
 
@@ -71,7 +78,7 @@ def case_for(family, format, m, n, k, **options):
 def test_ragged_shapes(kernel):
     require(kernel)
     rows, tokens = tile_of(kernel)
-    fewer, more = {"gemv": (1, 1), "skinny": (3, 13)}.get(kernel, (tokens - 3, 2 * tokens + 1))
+    fewer, more = FEW_AND_MORE_TOKENS.get(kernel, (tokens - 3, 2 * tokens + 1))
     shapes = [
         (fewer, rows + 3, k_for(kernel, 2880), None),
         (more, 2 * rows + 2, k_for(kernel, 1184), 2),
@@ -97,7 +104,9 @@ def test_ragged_shapes(kernel):
 
 def with_splits(kernel):
     rows, tokens = tile_of(kernel)
-    if kernel.startswith("mma"):
+    if kernel.startswith("mma_async"):
+        splits = (1, 2, 3, 8)
+    elif kernel.startswith("mma"):
         splits = {rows // 16, 4 if tokens == 32 else 8}
     elif kernel.startswith("wgmma"):
         splits = (1, 2, 3, 8) if rows <= 128 and tokens <= 64 else (1, 2, 3, 4)
@@ -112,7 +121,7 @@ def test_more_tiles_than_multiprocessors(kernel):
     require(kernel)
     rows, tokens = tile_of(kernel)
     plans = [f"{kernel} k_split=1 share_x={share}" for share in ((0,) if rows == 64 else (0, 1))]
-    case = Case("mxfp4", 7 * tokens - 5, 21 * rows - 6, 1312, 2, quantize_x="fp8" in kernel)
+    case = Case("mxfp4", 7 * tokens - 5, 21 * rows - 6, 1312, 2, **options_for(kernel))
     check_all(plans, [case])
 
 
@@ -121,7 +130,7 @@ def test_stale_shared_memory_reaches_no_result(kernel):
     """The tokens that a tile leaves unused are those of the product before, here NaN."""
     require(kernel)
     rows, tokens = tile_of(kernel)
-    options = {"quantize_x": "fp8" in kernel}
+    options = options_for(kernel)
     full = Case("mxfp4", tokens, 132 * rows, 2048, **options).build("cuda")
     full.x.fill_(torch.nan)
     operands = Case("mxfp4", tokens + 5, 2 * rows - 22, 2048, **options).build("cuda")
@@ -131,10 +140,11 @@ def test_stale_shared_memory_reaches_no_result(kernel):
 
 
 GROUPED_PLANS = [
-    *(kernel for kernel in KERNELS if kernel.split()[0] in ("gemv", "skinny", "mma")),
+    *(kernel for kernel in KERNELS if kernel.split()[0] in ("gemv", "skinny", "mma", "mma_async")),
     "wgmma rows=192 tokens=64",
     "wgmma rows=192 tokens=128",
     "wgmma_direct rows=128 tokens=256",
+    "wgmma_lossy rows=128 tokens=256",
 ]
 # Last tiles of every width, empty groups, and more groups than a warp reads at once.
 GROUP_SIZES = (0, 1, 5, 0, 8, 9, 13, 16, 17, 33, 65, 0, 129, 257, 200, *(0, 3, 1) * 19)
@@ -221,6 +231,37 @@ def test_mma_quantises_in_its_launch_or_before(format, x):
     check_all(["mma x_pass=0", "mma x_pass=1"], [Case(format, 21, 70, k, 2, x, quantize_x=True)])
 
 
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("mma", "matmul")])
+def test_a_pass_aligns_the_operands(family):
+    """Rows of half a piece, and shuffled codes."""
+    require(family)
+    m, layouts = MOST_TOKENS.get(family, 21), itertools.cycle(["row", "blocked"])
+    terms = {"w_global_scale": "row", "bias": "row"}
+    cases = [
+        Case("nvfp4", m, 70, 400, 2, w_scale_layout=layout, x_scale_layout=layout, **terms, **kind)
+        for kind, layout in zip(KINDS.values(), layouts, strict=False)
+    ]
+    cases.append(Case("nvfp4", m, 70, 400, gate="halves", norm="plain", **terms))
+    shuffled = {"w_layout": "aiter", "w_scale_layout": "aiter"}
+    cases.append(Case("mxfp4", m, 80, 448, **shuffled, **options_for(family)))
+    check_all([f"{family} w_pass=1"], cases)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("nvfp4", 300, 2100, 65520, gate="halves", w_global_scale="row", bias="row"),
+        Case("mxfp4", 1100, 16390, 64, 2, "float32", w_scale_layout="blocked", bias="row"),
+        Case("nvfp4", 2100, 16392, 48, x="packed", x_global_scale="row"),
+    ],
+    ids=str,
+)
+def test_matmul_in_several_slabs_and_chunks(case):
+    with planner.force("matmul"):
+        assert int(describe_plan(case, planner.current_card()).split("blocks=")[1].split()[0]) > 1
+    check_all(["matmul"], [case])
+
+
 @pytest.mark.parametrize(
     ("m", "slices"), [(8 * 65535 + 9, None), (2, 65535 + 2)], ids=["tokens", "slices"]
 )
@@ -245,9 +286,10 @@ def test_gemv_extremes(n, k, layout):
 
 
 @each_format
+@pytest.mark.parametrize("x", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_nan_reaches_only_its_outputs(family, format):
-    operands = case_for(family, format, 40, 200, 2880, slices=2).build("cuda")
+def test_nan_reaches_only_its_outputs(family, x, format):
+    operands = case_for(family, format, 40, 200, 2880, slices=2, x=x).build("cuda")
     operands.w_scale[0, 130, -1] = operands.w_scale[1, 199, 0] = reference.NAN_SCALE[format]
     if family != "gemv":
         operands.x[1, -1, -1] = torch.nan
@@ -258,12 +300,15 @@ def test_nan_reaches_only_its_outputs(family, format):
 
 
 @each_format
+@pytest.mark.parametrize("x", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_exact_scale(family, format):
+def test_every_exact_scale(family, x, format):
     """Row i has the i-th scale throughout, so each result is exact."""
     scales = range(0x7F) if format == "nvfp4" else range(127 - 32, 127 + 33)
-    operands = unit(case_for(family, format, 20, len(scales), 256), "cuda")
+    operands = unit(case_for(family, format, 20, len(scales), 256, x=x), "cuda")
     operands.w_scale[:] = torch.tensor(scales, dtype=torch.uint8)[:, None]
+    if "lossy" in family:  # so that x's scale is 1
+        operands.x.fill_(448)
     with planner.force(family):
         assert_equal(operands.run().double(), operands.expected)
 
@@ -278,7 +323,7 @@ def test_fp8_keeps_blocks_far_below_the_largest():
         assert_equal(operands.run().double(), operands.expected)
 
 
-ROUNDING_FAMILIES = [family for family in FAMILIES if family not in ("skinny", "wgmma_direct")]
+ROUNDING_FAMILIES = [family for family in FAMILIES if family not in ("skinny", "wgmma_direct", "wgmma_lossy")]
 
 
 def read_back(family, rows):
@@ -326,12 +371,12 @@ def replayed(times):
 
 
 @pytest.mark.parametrize(
-    "family", [family for family in FAMILIES if family not in ("tiny", "wgmma_fp8")]
+    "family", [family for family in FAMILIES if family not in ("tiny", "wgmma_fp8", "matmul")]
 )
 def test_overlapped_launches_wait_for_their_offsets(family):
     """The product before writes them: zero plus a bias that has their bits."""
     require(family)
-    case = Case("mxfp4", 6, 512, 1024, group_sizes=(0,) * 8)
+    case = Case("mxfp4", 6, 512, 1024, group_sizes=(0,) * 8, **options_for(family))
     operands = case.build("cuda")
     routings = torch.randint(7, (12, 8), dtype=torch.int32, device="cuda").sort().values
     slow = Case("mxfp4", 1, 8, 16384, x="float16", out_dtype=torch.float32).build("cuda")
@@ -368,7 +413,7 @@ def test_overlapped_launches_wait_for_their_inputs(family):
             weight = torch.ops.fp4.quantize(source, "mxfp4")
             between()
             for _ in range(2):
-                x = torch.ops.fp4.gemm(x, *weight, None, scale, quantize_x=case.quantize_x)
+                x = torch.ops.fp4.gemm(x, *weight, None, scale, **options_for(family))
                 between()
             results.append(x)
         return torch.stack(results)

@@ -60,7 +60,7 @@ def test_blackwell_converts_in_hardware(architecture):
 @pytest.mark.parametrize(
     ("math", "instruction"),
     [
-        ("Bfloat16Math", "HGMMA"),
+        ("UnpackingMath", "HGMMA"),
         ("Fp8Math", "QGMMA"),
         ("Li128ELi256ELb1E", "HGMMA"),
         ("Li192ELi128ELb1E", "HGMMA"),

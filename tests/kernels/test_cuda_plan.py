@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from vocabulary import FORMATS, KINDS
 
-from torch_fp4._native import planner
+from torch_fp4._native import planner, route_mode
 
 H100 = planner.CARDS["h100"]
 NVIDIA = {name: card for name, card in planner.CARDS.items() if not card.is_amd}
@@ -50,8 +50,57 @@ def test_unaligned_scale_rows_stay_on_the_fast_path(format, m):
     assert plan(format, m, 11520, 2880)["kernel"] != "mma"
 
 
-def test_rows_of_half_a_piece_fall_back():
-    assert plan("nvfp4", 1000, 4096, 4096 + 16)["kernel"] == "mma"
+def test_rows_of_half_a_piece_are_copied_for_many_tokens():
+    assert plan("nvfp4", 2, 4096, 4096 + 16)["w_pass"] == 0
+    assert plan("nvfp4", 200, 4096, 4096 + 16)["w_pass"] == 1
+    assert plan("nvfp4", 200, 4096, 4096)["w_pass"] == 0
+
+
+@pytest.mark.parametrize("name", [name for name in NVIDIA if name != "h100"])
+@pytest.mark.parametrize("x", ["bfloat16", "float16"])
+def test_other_cards_pipeline_a_batch(name, x):
+    assert plan("nvfp4", 64, 28672, 4096, NVIDIA[name], x=x)["kernel"] == "mma_async"
+
+
+def test_matmul_serves_only_many_tokens_and_can_be_turned_off():
+    b200 = NVIDIA["b200"]
+    assert plan("nvfp4", 4096, 4096, 4096, b200)["kernel"] == "matmul"
+    assert plan("nvfp4", 4096, 4096, 4096, b200, batch_invariant=True)["kernel"] != "matmul"
+    with route_mode.force("off"):
+        assert plan("nvfp4", 4096, 4096, 4096, b200)["kernel"] != "matmul"
+    for card in NVIDIA.values():
+        most = 256 if card == H100 else 64
+        for m, is_offered in (most, False), (most + 1, True):
+            plans = planner.shortlist(planner.query("nvfp4", m, 4096, 4112, card=card))
+            assert any(each.startswith("matmul") for each in plans) == is_offered
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_fp8_precision_rounds_only_many_tokens_on_hopper(format):
+    def kernel(m, **options):
+        return plan(format, m, 28672, 4096, **{"precision": "fp8"} | options)["kernel"]
+
+    assert kernel(4096) == kernel(256) == "wgmma_lossy"
+    assert kernel(16) == kernel(16, precision="exact")
+    assert "wgmma_lossy" not in {
+        kernel(4096, precision="exact"),
+        kernel(4096, batch_invariant=True),
+        kernel(4096, card=NVIDIA["a100"]),
+    }
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(
+    sizes(15),
+    sizes(17),
+    sizes(11),
+    st.sampled_from(["bfloat16", "float16", "float32"]),
+    st.sampled_from(list(NVIDIA.values())),
+)
+def test_fp8_weights_get_a_kernel_that_reads_them(m, n, blocks, x, card):
+    chosen = plan("mxfp4", min(m, 2**24 // n), n, 32 * blocks, card, x=x, fp8_weights=True)
+    name = "{kernel} rows={rows} tokens={tokens}".format(**chosen)
+    assert name in planner.kernels(card, fp8_weights=True)
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
@@ -102,6 +151,8 @@ def test_only_hopper_has_wgmma(name):
         "gemv",
         "tiny",
         "mma",
+        "mma_async",
+        "matmul",
     }
 
 

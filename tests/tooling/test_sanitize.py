@@ -57,7 +57,7 @@ def test_the_calls_reach_every_kernel():
             assert ops >= {"grouped_gemm", "swiglu", "grouped_swiglu"}, kernel
     for setting in ("k_split=3", "share_x=1"):
         families = {plan.split()[0] for plan, _ in products if setting in plan}
-        assert families >= {"wgmma", "wgmma_direct", "wgmma_fp8"}
+        assert families >= {"wgmma", "wgmma_direct", "wgmma_fp8", "wgmma_lossy"}
 
 
 def test_a_sample_of_the_calls_gives_results_on_the_cpu():

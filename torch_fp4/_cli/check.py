@@ -98,6 +98,7 @@ def _cases() -> Iterator[Case]:
             yield vary(x="fp8", x_global_scale="row", out_dtype=torch.float32)
             yield vary(quantize_x=True, w_scale_layout=layouts[-1], out_dtype=torch.float32)
             yield vary(x="packed", w_scale_layout=layout, x_scale_layout=layout)
+            yield vary(precision="fp8", w_global_scale="tensor", out_dtype=torch.float32)
         for gate, sizes in [(None, (2, 0, 1)), ("gpt-oss", (1, 0, 140, 13))]:
             rows = sum(sizes) + 2
             yield Case(format, rows, 138, 608, group_sizes=sizes, gate=gate, bias="row")
@@ -105,6 +106,7 @@ def _cases() -> Iterator[Case]:
         yield Case(format, 1, 138, 2880, gate="halves", norm="gemma")
         yield Case(format, 13, 131, 608, norm="plain")
         yield Case(format, 13, 131, 608, residual="bfloat16")
+    yield Case("nvfp4", 150, 272, 592)
     yield Case("mxfp4", 8, 64, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
 
 
@@ -149,6 +151,9 @@ def _layer_checks(device: torch.device) -> _Checks:
     for format, m, x in itertools.product(reference.RULES, tokens, ("bfloat16", "float16")):
         layer = ExpertsCase(format, m, 12, 800, 224, 3, x, next(activations), "row", "row")
         checks[f"experts-{format}-{layer.shape}-{x}"] = partial(_check_experts, layer, device)
+    for format in reference.RULES:
+        layer = ExpertsCase(format, 900, 12, 800, 224, 3, precision="fp8")
+        checks[f"experts-{format}-{layer.shape}-fp8"] = partial(_check_experts, layer, device)
     for format, m in itertools.product(fp8_weights.FORMATS, tokens):
         checks[f"{format}-{m}x139x608"] = partial(_check_fp8_layer, format, m, 139, 608, device)
     return checks

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_fp4._testing import fp8_cores, reference
+from torch_fp4._testing import fp8_cores, fp8_roundings, reference
 from torch_fp4._testing.products import Gate, Layer, Norm
 
 FLOAT_KINDS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -223,6 +223,7 @@ class Operands:
     offsets: Tensor | None = None
     norm_weight: Tensor | None = None
     residual: Tensor | None = None
+    is_rounded: bool = False  # the reference then makes the roundings of `precision="fp8"`
 
     def arguments(self) -> dict[str, Any]:
         """The op's arguments by name, in the schema's order and laid out, with NaN as padding."""
@@ -277,13 +278,14 @@ class Operands:
         # The roundings of a float32 sum add up like a random walk; the epilogue has a few more.
         summation = (root_k + 16) * 2**-23
         before_rounding = summation * magnitude
-        if fp8_cores.serve(part_of or self.case, self.x.device):
+        if self.is_rounded or fp8_cores.serve(part_of or self.case, self.x.device):
             # FP8 tensor cores cut a partial sum to about 14 bits, up to 32 times over. A typical
             # one is sqrt(k) times smaller than the sum of the magnitudes, and the largest among
             # millions of results some 16 times a typical one.
-            before_rounding += 2**-5 / root_k * magnitude
+            before_rounding += 2**-5 / root_k * magnitude * self._fp8_chains
         if self.case.norm and self.norm_weight is not None:
-            slack = NORMS[self.case.norm].error_bound(self.x, self.norm_weight)
+            low, high = map(self._narrowed, NORMS[self.case.norm].extremes(self.x, self.norm_weight))
+            slack = (high - low).abs()
             before_rounding += dataclasses.replace(self.layer, bias=None).multiply(slack)[1]
         if self.case.gate:
             before_rounding = GATES[self.case.gate].error_bound(sums, before_rounding)
@@ -297,6 +299,19 @@ class Operands:
         The bound depends on the kernel, so call it within any block that forces a plan. If
         `actual` was cut from a larger product, `part_of` names that one.
         """
+        if not fp8_cores.may_round(self.case, self.x.device):
+            return self.assert_matches(actual, part_of)
+        try:
+            self.rounded.assert_matches(actual)
+        except AssertionError:
+            self.assert_matches(actual, part_of)
+
+    @cached_property
+    def rounded(self) -> "Operands":
+        return dataclasses.replace(self, is_rounded=True)
+
+    def assert_matches(self, actual: Tensor, part_of: Case | None = None) -> None:
+        """The same, against only the exact reference or only the rounded one."""
         case, expected = self.case, self.expected
         if (actual.shape, actual.dtype) != (expected.shape, case.result_dtype):
             raise AssertionError(
@@ -320,6 +335,7 @@ class Operands:
             )
         if case.result_dtype == torch.float32 and finite.sum() >= _MIN_ELEMENTS_FOR_NORM:
             limit = 5e-4 if case.has_narrow_x else 2e-4
+            limit = 1e-3 * self._fp8_chains if self.is_rounded else limit
             relative = error[finite].norm() / expected[finite].norm()
             if relative > limit:
                 raise AssertionError(f"{case}: relative error {relative:.2e} exceeds {limit:.0e}")
@@ -328,20 +344,30 @@ class Operands:
         """The float64 values that enter the product as x."""
         format, global_scale = self.case.format, self.x_global_scale
         if self.case.norm and self.norm_weight is not None:
-            return NORMS[self.case.norm].apply(self.x, self.norm_weight)
-        if self.case.quantize_x:
-            codes, scale = reference.quantize(self.x, format, global_scale)
-            return reference.dequantize(codes, scale, format, global_scale)
-        if self.x_scale is not None:
-            return reference.dequantize(self.x, self.x_scale, format, global_scale)
-        return self.x.double() * reference.per_row(global_scale, self.x)
+            values = NORMS[self.case.norm].apply(self.x, self.norm_weight)
+        elif self.case.quantize_x:
+            values = reference.dequantize(*reference.quantize(self.x, format, global_scale), format)
+        elif self.x_scale is not None:
+            values = reference.dequantize(self.x, self.x_scale, format)
+        else:
+            values = self.x.double()
+        return self._narrowed(values) * reference.per_row(global_scale, self.x)
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        return fp8_roundings.round_x(x) if self.is_rounded and self.case.x != "fp8" else x
+
+    @property
+    def _fp8_chains(self) -> float:
+        """Under `precision="fp8"` the whole sum stays short, where otherwise 1024 terms do."""
+        return max(self.case.k / 1024, 1) if self.is_rounded else 1
 
     def _as_gemm(self, like_x: Tensor) -> Tensor:
         return like_x.unsqueeze(-2) if self.case.op == "gemv" else like_x
 
     @property
     def layer(self) -> Layer:
-        return Layer(self.case.format, self.w, self.w_scale, self.w_global_scale, self.bias)
+        terms = self.w_global_scale, self.bias
+        return Layer(self.case.format, self.w, self.w_scale, *terms, self.is_rounded)
 
     @cached_property
     def _sums_and_magnitude(self) -> tuple[Tensor, Tensor]:

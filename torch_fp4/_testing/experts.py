@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_fp4._testing import fp8_cores
 from torch_fp4._testing.cases import FLOAT_KINDS, GATES, Case, Operands
 from torch_fp4._testing.products import Gate
 
@@ -20,6 +21,8 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
     "relu2": {"activation": "relu2"},
 }
 _STEEPEST_GELU = 1.13
+# The gate, the up and the down projection may each be off by 4.5e-2.
+_FP8_LAYER_ERROR, _FP8_TOKEN_ERROR = 0.08, 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +131,9 @@ class ExpertsOperands:
         dtype = self.case.out_dtype or FLOAT_KINDS[self.case.x]
         if (actual.shape, actual.dtype) != (expected.shape, dtype):
             raise AssertionError(f"{self.case}: got {actual.dtype} {list(actual.shape)}")
+        projection = dataclasses.replace(self.gate_up.case, precision=self.case.precision)
+        if fp8_cores.may_round(projection, self.x.device):
+            return self._assert_roughly(actual, expected)
         limits = torch.finfo(dtype)
         bound = bound + limits.eps / 2 * (expected.abs() + bound).clamp(min=limits.smallest_normal)
         is_close = (actual.double() - expected).abs() <= bound
@@ -138,6 +144,16 @@ class ExpertsOperands:
                 f"{self.case}: {int(wrong.sum())} of {wrong.numel()} elements are wrong; the "
                 f"first, at {list(at)}, is {actual[at]:.8g} instead of {expected[at]:.8g} "
                 f"+- {bound[at]:.2g}"
+            )
+
+    def _assert_roughly(self, actual: Tensor, expected: Tensor) -> None:
+        """The second rounding of x hangs on the first projection's last bits, so only norms tell."""
+        errors = actual.double() - expected
+        wrong = ~(errors.norm(dim=1) <= _FP8_TOKEN_ERROR * expected.norm(dim=1))
+        if wrong.any() or not errors.norm() <= _FP8_LAYER_ERROR * expected.norm():
+            raise AssertionError(
+                f"{self.case}: the relative error is {errors.norm() / expected.norm():.2g}, and "
+                f"{int(wrong.sum())} tokens are far off"
             )
 
     def _expert(self, expert: int, x: Tensor) -> tuple[Tensor, Tensor]:

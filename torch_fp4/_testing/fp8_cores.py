@@ -1,6 +1,6 @@
 """Which products run on Hopper's FP8 tensor cores, whose short sums need a wider error bound."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +15,21 @@ def card_of(device: torch.device) -> planner.Card | None:
         return None
     with torch.cuda.device(device):
         return planner.current_card()
+
+
+def may_round(case: "Case", device: torch.device) -> bool:
+    """Whether a kernel on the device can use the permission of `precision="fp8"`."""
+    card = card_of(device) if case.precision == "fp8" else None
+    return card is not None and card.capability == 90 and not batch_invariance.is_enabled()
+
+
+def options_for(kernel: str) -> dict[str, Any]:
+    """What a `Case` of MXFP4 needs so that the kernel, or a plan of it, can serve."""
+    needs: dict[str, dict[str, Any]] = {
+        "wgmma_fp8": {"quantize_x": True},
+        "wgmma_lossy": {"precision": "fp8"},
+    }
+    return needs.get(kernel.split()[0], {})
 
 
 def serve(case: "Case", device: torch.device) -> bool:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_fp4._testing import reference
+from torch_fp4._testing import fp8_roundings, reference
 
 # So many weights are expanded at a time, to bound the memory.
 _CHUNK_ELEMENTS = 2**24
@@ -21,14 +21,16 @@ class Layer:
     w_scale: Tensor
     global_scale: Tensor | None
     bias: Tensor | None
+    is_rounded: bool = False  # as `precision="fp8"` may do
 
     def multiply(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result for float64 `[..., M, K]`, and the same sum over its terms' magnitudes."""
         x_magnitude = x.abs()
         rows = max(1, _CHUNK_ELEMENTS // max(1, math.prod(self.w.shape[:-2]) * x.shape[-1]))
+        values_of = fp8_roundings.round_weight if self.is_rounded else reference.dequantize
         sums, magnitudes = [], []
         for codes, scale in zip(self.w.split(rows, -2), self.w_scale.split(rows, -2), strict=True):
-            w = reference.dequantize(codes, scale, self.format).mT
+            w = values_of(codes, scale, self.format).mT
             sums.append(x @ w)
             magnitudes.append(x_magnitude @ w.abs())
 
@@ -66,6 +68,7 @@ class Layer:
             self.w_scale[index],
             pick(self.global_scale),
             pick(self.bias),
+            self.is_rounded,
         )
 
 
@@ -123,8 +126,8 @@ class Norm:
     def apply(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.unrounded(x, weight).to(x.dtype).double()
 
-    def error_bound(self, x: Tensor, weight: Tensor) -> Tensor:
-        """How far a float32 norm may lie from `apply`. In 16 bits, only values near a tie can."""
+    def extremes(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """What a float32 norm may give. In 16 bits, these differ only for values near a tie."""
         exact = self.unrounded(x, weight)
         low, high = ((exact * (1 + side * 2**-20)).to(x.dtype).double() for side in (-1, 1))
-        return (high - low).abs()
+        return low, high

@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 from torch_fp4 import _checks, ops
 from torch_fp4._checkpoints import fp8
 from torch_fp4._formats import MXFP4
-from torch_fp4.nn._call import may_differentiate
+from torch_fp4.nn._call import call_op, may_differentiate
 from torch_fp4.nn._exact_matmul import exact_dtype
 from torch_fp4.nn._packed import Device, PackedModule, frozen
 
@@ -99,13 +99,15 @@ class Fp8Linear(PackedModule, torch.nn.Linear):
 
 def linear(x: Tensor, codes: Tensor, scale: Tensor, format: str, bias: Tensor | None) -> Tensor:
     """`x @ w.T + bias` in the dtype of x, for the parts of an `Fp8Weight`."""
-    is_plain = type(x) is Tensor and x.is_cuda and not torch.compiler.is_compiling()
-    if is_plain and not may_differentiate():  # eager decoding would wait for the wrappers
-        return _multiply(x, codes, scale, format, True, bias)
-    return cast(Tensor, _Product.apply(x, codes, scale, format, True, bias))
+    operands = x, codes, scale, format, True, bias
+    if torch.compiler.is_compiling() or may_differentiate():
+        return cast(Tensor, _Product.apply(*operands))
+    return call_op(torch.ops._fp8.product.default, operands, {})
 
 
-def _multiply(
+# An op, so that a compiler neither unrolls the slabs nor keeps them for the backward pass.
+@torch.library.custom_op("_fp8::product", mutates_args=())
+def _product(
     x: Tensor,
     codes: Tensor,
     scale: Tensor,
@@ -119,10 +121,6 @@ def _multiply(
         return y
     y = _product_by_slabs(x, weight, transposed)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
-
-
-# An op, so that a compiler neither unrolls the slabs nor keeps them for the backward pass.
-_product = torch.library.custom_op("_fp8::product", _multiply, mutates_args=())
 
 
 def _product_by_kernel(x: Tensor, weight: fp8.Fp8Weight, bias: Tensor | None) -> Tensor | None:

@@ -34,7 +34,7 @@ class TileUnits {
     const bool is_zero = fabsf(scale) < 0x1p-100f;
     block_scale = is_zero ? 0 : kUnitScale;
     unit_ = is_zero ? unit_ : scale;
-    return __fdividef(previous, unit_);
+    return previous == unit_ ? 1 : __fdividef(previous, unit_);
   }
 
   FP4_DEVICE float unit() const { return unit_; }

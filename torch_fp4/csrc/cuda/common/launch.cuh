@@ -34,7 +34,6 @@ struct Grid {
 };
 
 constexpr int kMostSharedBytes = 227 * 1024;  // on Hopper
-constexpr int kMostSharedBytesOfAnyCard = 99 * 1024;
 constexpr int64_t kMaxBlocks = (1ll << 31) - 1;
 
 // The kernel must call wait_for_previous_kernel() before it touches global memory.
@@ -46,14 +45,14 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
     if (raised_in != queue.context) {
       check(cudaFuncSetAttribute(
                 kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                queue.card.capability == 90 ? kMostSharedBytes : kMostSharedBytesOfAnyCard),
+                1024 * (queue.card.architecture.shared_kb - 1)),
             "reserve shared memory");
       raised_in = queue.context;
     }
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (queue.card.capability >= 90) {
+  if (queue.card.capability >= 90 && !knob("FP4_NO_PDL", 0)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

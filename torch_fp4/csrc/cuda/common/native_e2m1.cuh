@@ -26,10 +26,6 @@ namespace fp4::cuda {
 // From decode_word's order and bfloat16.
 FP4_DEVICE void to_float16_in_memory_order(Pair (&pairs)[kPiece / 2]);
 
-// NVFP4 as float16, in memory order and with no correction left for the epilogue.
-FP4_DEVICE Pair decode_scales_natively(uint32_t bytes);
-FP4_DEVICE void decode_word_natively(uint32_t word, Pair scale, Pair* pairs);
-
 // `multiply_piece` for NVFP4, in about half the instructions.
 FP4_DEVICE void multiply_piece_in_float16(const PackedPiece (&rows)[2], const Pair (&x)[kPiece / 2],
                                           float (&sums)[4]);
@@ -56,6 +52,7 @@ FP4_DEVICE void to_float16_in_memory_order(Pair (&pairs)[kPiece / 2]) {
   }
 }
 
+// These two give NVFP4 as float16, in memory order and with no correction left for the epilogue.
 FP4_DEVICE Pair decode_scales_natively(uint32_t bytes) {
   return as_pair(__half2(__nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3)));
 }

@@ -166,6 +166,20 @@ FP4_DEVICE void copy_chunk_or_zeros(uint32_t to, const void* from, bool present)
       : "memory");
 }
 
+FP4_DEVICE void copy_word_if(bool condition, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"
+      "@p cp.async.ca.shared.global.L2::128B [%0], [%1], 4; }" ::"r"(to),
+      "l"(from), "r"(int(condition))
+      : "memory");
+}
+
+// The first `bytes` of a word, and then zeros.
+FP4_DEVICE void copy_word_in_part(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
 FP4_DEVICE void commit_chunks() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are still on their way.

@@ -16,7 +16,7 @@ namespace {
 constexpr int kPairsInFlight = 2;
 
 // On sm_100 the down projection is one register short of keeping its epilogue's terms through the
-// loop.
+// loop. Unpacking to float16 leaves too few on any card.
 #if __CUDA_ARCH__ / 100 == 10
 constexpr bool kDownLoadsTermsEarly = false;
 #else
@@ -202,7 +202,8 @@ __global__ void __maxnreg__((64 * kExpertsParts<kFormat, kDtype>))
   if (kIsFirst) bits = load_piece(own_x, works);
 #pragma unroll
   for (int i = 0; i < kPairsInFlight; ++i) w.load(begin + i * in.groups, rows[i]);
-  constexpr bool kLoadsTermsEarly = kIsFirst || kDownLoadsTermsEarly;
+  constexpr bool kLoadsTermsEarly =
+      kExpertsOperands<kFormat, kDtype> == Dtype::bfloat16 && (kIsFirst || kDownLoadsTermsEarly);
   if constexpr (kLoadsTermsEarly) own_pair.load_terms(finished_expert);
   if constexpr (!kIsFirst) {
     wait_for_previous_kernel();

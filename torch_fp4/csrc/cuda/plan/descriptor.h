@@ -58,6 +58,13 @@ inline bool is_plain(const Product& p) {
   return p.w.layout == CodeLayout::row && p.k > 0 && has_whole_pieces(p) && largest < kLargest;
 }
 
+// Whether cp.async can copy a row's scales four at a time, from the aligned address before them.
+inline bool has_scales_in_words(const Product& p) {
+  const auto& scales = p.w.scales;
+  return scales.layout == ScaleLayout::row ||
+         (scales.layout == ScaleLayout::blocked && reinterpret_cast<uintptr_t>(scales.data) % 4 == 0);
+}
+
 // TMA also needs rows that do not overlap.
 inline bool tma_reads_w(const Product& p) {
   return is_plain(p) && (p.n == 1 || p.w.row_stride >= p.k * bits_per_element(p.w.dtype) / 8);

@@ -27,16 +27,18 @@ double copied_x_bytes(const Product& p) {
 }
 
 // A grouped product may use few of its slices, and would copy them all.
-bool may_gain_from_w_pass(const Product& p) {
+bool may_gain_from_w_pass(const Product& p, const Card& card) {
   constexpr double kMostCopiedBytes = 1 << 30;
-  return (!has_whole_pieces(p) || p.w.layout != CodeLayout::row) && p.k > 0 && !p.grouped &&
+  const bool is_readable = has_whole_pieces(p) && p.w.layout == CodeLayout::row &&
+                           (card.has_wgmma() || has_scales_in_words(p));
+  return !is_readable && p.k > 0 && !p.grouped &&
          !p.batch_invariant && !has_fp8_weights(p) &&
          weight_bytes(p) + copied_x_bytes(p) <= kMostCopiedBytes;
 }
 
 void ask_kernels(const Search& search) {
   ask_each_kernel(search);
-  if (!may_gain_from_w_pass(search.p)) return;
+  if (!may_gain_from_w_pass(search.p, search.card)) return;
   const auto offer_after_pass = [&](Plan plan) {
     plan.w_pass = true;
     if (plan.kernel != Kernel::mma && plan.kernel != Kernel::matmul) search.offer(plan);

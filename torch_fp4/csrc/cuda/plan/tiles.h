@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "core/problem.h"
+#include "cuda/plan/card.h"
 
 namespace fp4::cuda {
 
@@ -118,13 +119,16 @@ constexpr bool async_takes(Tile tile, Dtype weights) {
   return weights == Dtype::e2m1 || tile.rows <= 128;
 }
 
+// Each row has 16 bytes for its scales.
 constexpr int async_stage_bytes(Tile tile, Dtype weights) {
-  return kMmaWarpK * (tile.rows * bits_per_element(weights) / 8 + 2 * tile.tokens);
+  return tile.rows * (kMmaWarpK * bits_per_element(weights) / 8 + 16) + tile.tokens * kMmaWarpK * 2;
 }
 
-// At most 96 KB, which every card has.
-constexpr int async_stages(Tile tile, Dtype weights) {
-  return std::clamp(72 * 1024 / async_stage_bytes(tile, weights), 3, 6);
+// The stages in its ring. A multiprocessor with much shared memory is left room for a second block.
+constexpr int kAsyncMostSlots = 6;
+constexpr int async_slots(Tile tile, Dtype weights, const Card& card) {
+  const int kb = card.architecture.shared_kb, room = (kb > 128 ? kb / 2 : kb) - 1;
+  return std::clamp(1024 * room / async_stage_bytes(tile, weights), 2, 4);
 }
 
 constexpr int kTinyMaxWarps = 16;

@@ -11,26 +11,34 @@ template <Format kScaleFormat, Dtype kOperands>
 struct Fp4Weights {
   static constexpr Format kFormat = kScaleFormat;
   static constexpr Dtype kStored = Dtype::e2m1, kType = kOperands;
-  // Blackwell converts to float16 in hardware.
-  static constexpr bool kIsNative = FP4_NATIVE_E2M1 && kType == Dtype::float16;
-  static constexpr float kCorrection = kIsNative ? 1 : kSumCorrection<kFormat>;
+  static constexpr float kCorrection = kSumCorrection<kFormat>;
 
   static FP4_DEVICE Pair scales(uint32_t bytes) {
-    if constexpr (kIsNative) return decode_scales_natively(bytes);
     return decode_weight_scales<kFormat, kType>(bytes);
   }
-
   static FP4_DEVICE void unpack(const uint4 (&piece)[1], int word, Pair scales, Pair* pairs) {
-    const Pair scale = broadcast_half(scales, scale_of_word<kFormat>(word));
-    if constexpr (kIsNative) {
-      decode_word_natively((&piece->x)[word], scale, pairs);
-    } else {
-      decode_word<kType>((&piece->x)[word], scale, pairs);
-    }
+    decode_word<kType>((&piece->x)[word], broadcast_half(scales, scale_of_word<kFormat>(word)),
+                       pairs);
   }
-
-  static FP4_DEVICE uint4 arrange(uint4 x) { return kIsNative ? x : to_word_order(x); }
+  static FP4_DEVICE uint4 arrange(uint4 x) { return to_word_order(x); }
 };
+
+#if FP4_NATIVE_E2M1
+// Blackwell converts codes in hardware, but only to float16.
+template <>
+struct Fp4Weights<Format::nvfp4, Dtype::float16> {
+  static constexpr Format kFormat = Format::nvfp4;
+  static constexpr Dtype kStored = Dtype::e2m1, kType = Dtype::float16;
+  static constexpr float kCorrection = 1;
+
+  static FP4_DEVICE Pair scales(uint32_t bytes) { return decode_scales_natively(bytes); }
+  static FP4_DEVICE void unpack(const uint4 (&piece)[1], int word, Pair scales, Pair* pairs) {
+    decode_word_natively((&piece->x)[word], broadcast_half(scales, scale_of_word<kFormat>(word)),
+                         pairs);
+  }
+  static FP4_DEVICE uint4 arrange(uint4 x) { return x; }
+};
+#endif
 
 struct Fp8Weights {
   static constexpr Format kFormat = Format::mxfp4;

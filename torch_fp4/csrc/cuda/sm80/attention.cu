@@ -71,15 +71,7 @@ FP4_DEVICE uint32_t round_pair(float low, float high) {
 template <class T>
 FP4_DEVICE void mma_in(float (&sums)[4], const uint32_t (&upper)[2], const uint32_t (&lower)[2],
                        const uint32_t (&column)[2]) {
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    mma(sums, upper, lower, column);
-  } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(column[0]),
-          "r"(column[1]));
-  }
+  mma<std::is_same_v<T, __nv_bfloat16> ? Dtype::bfloat16 : Dtype::float16>(sums, upper, lower, column);
 }
 
 // A warp normalises one head if `norm` is given, rotates it if `rotation` is given, and rounds

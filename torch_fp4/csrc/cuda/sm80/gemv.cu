@@ -46,8 +46,8 @@ FP4_DEVICE int row_at(int pair, int member) {
 template <Format kFormat, ScaleLayout kLayout>
 class WeightColumn {
  public:
-  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair)
-      : in_(&in), pair_(pair) {
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair, int end)
+      : in_(&in), pair_(pair), end_(end) {
     const uint32_t k = min(uint32_t(first_k), in.k - kPiece);
     codes_ = materialize(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2);
     // Blocked scales are loaded a word at a time.
@@ -59,8 +59,8 @@ class WeightColumn {
   }
 
   // Rows past the end are clamped too, and their sums dropped.
-  FP4_DEVICE void load_next(int end, PackedPiece (&rows)[2]) {
-    if (pair_ < end) {
+  FP4_DEVICE void load_next(PackedPiece (&rows)[2]) {
+    if (pair_ < end_) {
       // The two rows' words of blocked scales are neighbours.
       const uint2 words =
           kLayout == ScaleLayout::blocked ? load_and_fetch_around(scales(0)) : uint2{};
@@ -86,7 +86,7 @@ class WeightColumn {
     if (kLayout == ScaleLayout::blocked) prefetch_to_l2(scales(0));
     prefetch_to_l2(codes(threadIdx.x % 2));
   }
-  FP4_DEVICE void prefetch_after_next(int) const {}
+  FP4_DEVICE void prefetch_after_next() const {}
 
  private:
   FP4_DEVICE uint32_t row(int member) const {
@@ -103,7 +103,7 @@ class WeightColumn {
   }
 
   const Parameters* in_;
-  int pair_;
+  int pair_, end_;
   const uint8_t *codes_, *scales_;
   uint32_t scale_shift_;
 };
@@ -113,8 +113,8 @@ class WeightColumn {
 template <Format kFormat>
 class WeightColumn<kFormat, ScaleLayout::row> {
  public:
-  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair)
-      : in_(&in), pair_(pair) {
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair, int end)
+      : in_(&in), left_(materialize(end - pair)), halves_(materialize(2 * end > in.last_row + 1)) {
     const uint32_t k = min(uint32_t(first_k), in.k - kPiece), row = pair * in.pair_step;
     next_ = {row_address(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2, row,
                          in.code_stride),
@@ -123,23 +123,23 @@ class WeightColumn<kFormat, ScaleLayout::row> {
   }
 
   // With an odd n, the last pair keeps an earlier second row, whose sums are dropped.
-  FP4_DEVICE void load_next(int end, PackedPiece (&rows)[2]) {
+  FP4_DEVICE void load_next(PackedPiece (&rows)[2]) {
 #pragma unroll
     for (int member = 0; member < 2; ++member) {
-      const bool present = pair_ < (member ? min(end, int(in_->last_row + 1) / 2) : end);
+      const bool present = left_ > member * halves_;
       const PackedRow piece = below(member * in_->member_step);
       load_once_if(present, piece.codes, rows[member].words);
       load_if<kScalesPerPiece<kFormat>>(present, piece.scales, rows[member].scales);
     }
-    next_ = below(in_->turn_step), pair_ += blockDim.z;
+    next_ = below(in_->turn_step), left_ -= blockDim.z;
   }
 
   FP4_DEVICE void pick_scales(PackedPiece (&)[2]) const {}
 
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
   FP4_DEVICE void prefetch_first() const { prefetch(true, own_member()); }
-  FP4_DEVICE void prefetch_after_next(int end) const {
-    prefetch(pair_ + int(blockDim.z) < end, own_member() + in_->turn_step);
+  FP4_DEVICE void prefetch_after_next() const {
+    prefetch(left_ > int(blockDim.z), own_member() + in_->turn_step);
   }
 
  private:
@@ -153,7 +153,7 @@ class WeightColumn<kFormat, ScaleLayout::row> {
   }
 
   const Parameters* in_;
-  int pair_;
+  int left_, halves_;  // pairs from the next one on, and how many of those have one row
   PackedRow next_;
 };
 
@@ -253,17 +253,17 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 
   // The offsets may not be written yet. They nearly always are, so they serve as a guess.
   int slice = kGrouped ? max(SliceFinder(p).slice_of(token), 0) : token;
-  WeightColumn<kFormat, kLayout> w(in, slice, first_k, begin);
+  WeightColumn<kFormat, kLayout> w(in, slice, first_k, begin, end);
   if (kNormed) NormedToken::prefetch_weight(p);
   w.prefetch_first();
-  if (!in.is_brief) w.prefetch_after_next(end);
+  if (!in.is_brief) w.prefetch_after_next();
   wait_for_previous_kernel();
 
   const SliceFinder finder(p, kGrouped);
   PackedPiece rows[kPairsInFlight][2] = {};
   const auto load_first_pairs = [&] {
 #pragma unroll
-    for (int i = 0; i < kPairsInFlight; ++i) w.load_next(end, rows[i]);
+    for (int i = 0; i < kPairsInFlight; ++i) w.load_next(rows[i]);
   };
   const auto x = [&] {
     if constexpr (kNormed) {
@@ -281,7 +281,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     const int guess = slice;
     slice = finder.slice_of(token);
     if (slice < 0) return zero_rows(p, token, first_pair, pairs);
-    if (slice != guess) w = {in, slice, first_k, begin}, load_first_pairs();
+    if (slice != guess) w = {in, slice, first_k, begin, end}, load_first_pairs();
   }
   constexpr bool kScalesToken = kSource == Source::narrow || kSource == Source::quantized;
   const OwnRow<kLayout, kScalesToken> own_row(p, token, slice, first_pair, pairs);
@@ -293,11 +293,11 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
 #pragma unroll
     for (int i = 0; i < kPairsInFlight; ++i) {
       if (i > 0 && round + i * step >= end) break;
-      w.prefetch_after_next(end);
+      w.prefetch_after_next();
       float sums[x.kParts][4] = {};
       w.pick_scales(rows[i]);
       x.multiply(rows[i], sums);
-      w.load_next(end, rows[i]);
+      w.load_next(rows[i]);
       const float sum = sum_diagonals(sums);
       if ((threadIdx.x & ~4) == 0) *own_sum = sum;
       own_sum += 2 * step;

@@ -225,9 +225,11 @@ class Consumer {
     PairTerms terms;
     terms.load(in_.projection, task.tokens.expert, row, is_own);
     TokenFactors<kWidth> factors;
-    if (kIsLossy<Math>) factors.load(p, task.tokens);
+    constexpr bool kHasRoom = kWidth < S::kTokens;  // for the factors, in registers
+    if (kIsLossy<Math> && kHasRoom) factors.load(p, task.tokens);
     float sums[kWidth / 8][4] = {};
     math_.accumulate(task.work(in_), ring_, sums);
+    if (kIsLossy<Math> && !kHasRoom) factors.load(p, task.tokens);
     math_ = math_for(next.get(in_));
     if (kIsLossy<Math>) factors.apply(sums);
 

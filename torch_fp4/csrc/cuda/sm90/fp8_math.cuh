@@ -28,7 +28,7 @@ class Fp8Math {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = min(work.first_row + int(S::own_row()) + i, int(p.n) - 1);
-      tops_[i] = load<uint8_t>(in.tops + (work.slice() * int(p.n) + int(p.stored_row(row))));
+      tops_[i] = cuda::load<uint8_t>(in.tops + (work.slice() * int(p.n) + int(p.stored_row(row))));
     }
   }
 

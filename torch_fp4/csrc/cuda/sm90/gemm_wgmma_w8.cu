@@ -41,15 +41,14 @@ class Fp8WeightMath {
 #pragma unroll 1
     for (int first = work.first_stage + S::team(), end; first < work.end_stage; first = end) {
       end = has_tiles_ ? first + S::kTeams : work.end_stage;
-      if (has_tiles_) {
-        scale_sums(sums, units_.enter(stream_.bytes[0]));
-        stream_.bytes[1] = stream_.bytes[0];
-        units_.request(end, end < work.end_stage);
-      }
+      uint32_t block_scale;
+      scale_sums(sums, units_.enter(block_scale));
       pin(sums);
+      if (has_tiles_) stream_.bytes[0] = stream_.bytes[1] = block_scale;
+      units_.request(end, end < work.end_stage);
       multiply_stages<Operands::bfloat16, 2, false>(ring, first, end, *this, sums);
     }
-    if (has_tiles_) scale_sums(sums, units_.unit());
+    scale_sums(sums, units_.unit());
   }
 
   FP4_DEVICE void begin(int stage) {

@@ -8,7 +8,7 @@ constexpr int64_t kMostSumBytes = 1 << 28;
 
 // By shared memory and registers.
 int resident_blocks(const Product& p, Tile tile, const Card& card) {
-  const int bytes = async_stages(tile, p.w.dtype) * async_stage_bytes(tile, p.w.dtype) + 1024;
+  const int bytes = async_slots(tile, p.w.dtype, card) * async_stage_bytes(tile, p.w.dtype) + 1024;
   return std::min(card.architecture.shared_kb * 1024 / bytes, tile.rows * tile.tokens > 4096 ? 2 : 4);
 }
 
@@ -16,6 +16,7 @@ void offer_plans(const Search& search) {
   const Product& p = search.p;
   const int parts = x_parts(p);
   if (!is_plain(p) || p.x.row_stride >= kLargest || (p.grouped && parts > 1)) return;
+  if (!has_scales_in_words(p)) return;
   // On Hopper the wgmma kernels are faster at all that they serve.
   const bool has_wgmma = has_fp8_weights(p) ? parts == 1 && tma_reads_x(p) : true;
   if (search.card.has_wgmma() && has_wgmma && tma_reads_w(p) && !search.thorough) return;
@@ -50,7 +51,7 @@ double mma_async_us(const Product& p, const Plan& plan, const Card& card, const 
   // A block that has a multiprocessor to itself leaves its stalls unfilled.
   const double busy = stages * (per_sm * stage + waves * c.async_stall_us);
   const double latency =
-      waves * stages * c.async_latency_us / (async_stages(tile, p.w.dtype) - 1);
+      waves * stages * c.async_latency_us / (async_slots(tile, p.w.dtype, card) - 1);
   const double loop = slowest(busy, latency, c.async_read_factor * weight_read_us(p, card, c));
 
   const double ends = (p.grouped ? c.async_grouped_start_us : c.async_start_us) +
