@@ -115,7 +115,7 @@ def layers_of_experts() -> Iterator[ExpertsCase]:
             options: dict[str, Any] = {"global_scale": "row", "bias": "row", "routing": "any"}
             yield ExpertsCase(format, tokens, 12, 800, 224, 3, x, next(activations), **options)
     for format in FORMATS:
-        yield ExpertsCase(format, 1100, 12, 800, 224, 3, routing="any", precision="fp8")
+        yield ExpertsCase(format, 400, 12, 800, 544, 3, routing="any", precision="fp8")
 
 
 def multiply(plan: str, case: Case | ExpertsCase, device: str) -> Tensor:

@@ -304,8 +304,9 @@ def test_nan_reaches_only_its_outputs(family, x, format):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_exact_scale(family, x, format):
     """Row i has the i-th scale throughout, so each result is exact."""
+    k = 32 if "lossy" in family else 256  # so that the sums fit in its short accumulators
     scales = range(0x7F) if format == "nvfp4" else range(127 - 32, 127 + 33)
-    operands = unit(case_for(family, format, 20, len(scales), 256, x=x), "cuda")
+    operands = unit(case_for(family, format, 20, len(scales), k, x=x), "cuda")
     operands.w_scale[:] = torch.tensor(scales, dtype=torch.uint8)[:, None]
     if "lossy" in family:  # so that x's scale is 1
         operands.x.fill_(448)

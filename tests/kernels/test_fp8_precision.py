@@ -43,7 +43,8 @@ def test_gaussian_operands_keep_the_promise(hopper, format, k, size):
     x = torch.randn(2048, k, device="cuda").div(size).bfloat16()
     expected = x.double() @ reference.dequantize(w.codes, w.scale, format, w.global_scale).T
     options = {"precision": "fp8", "out_dtype": torch.float32}
-    y = torch.ops.fp4.gemm(x, w.codes, w.scale, None, w.global_scale, **options)
+    with planner.force("wgmma_lossy k_split=1"):
+        y = torch.ops.fp4.gemm(x, w.codes, w.scale, None, w.global_scale, **options)
     assert 1e-2 < relative_error(y, expected) <= 4.5e-2
 
 
@@ -76,7 +77,7 @@ def test_the_first_pass_normalises(hopper, format, k):
 @pytest.mark.parametrize("routing", ["skewed", "any"])
 def test_experts_round_many_tokens(hopper, format, activation, routing):
     options = {"global_scale": "row", "bias": "row", "routing": routing, "precision": "fp8"}
-    operands = ExpertsCase(format, 1500, 24, 800, 416, 3, activation=activation, **options).build(
+    operands = ExpertsCase(format, 1500, 24, 800, 544, 3, activation=activation, **options).build(
         "cuda"
     )
     result = operands.run()
@@ -87,7 +88,7 @@ def test_experts_round_many_tokens(hopper, format, activation, routing):
 
 @pytest.mark.cuda
 def test_a_nan_in_the_experts_stays_with_its_token(hopper):
-    operands = ExpertsCase("nvfp4", 1500, 24, 800, 416, 3, precision="fp8").build("cuda")
+    operands = ExpertsCase("nvfp4", 1500, 24, 800, 544, 3, precision="fp8").build("cuda")
     operands.x[77, 5] = torch.nan
     assert_equal(operands.run().isnan().any(1).nonzero().cpu(), torch.tensor([[77]]))
 
@@ -95,7 +96,7 @@ def test_a_nan_in_the_experts_stays_with_its_token(hopper):
 @pytest.mark.cuda
 @each_format
 def test_batch_invariance_keeps_the_exact_product(format):
-    for case in Case(format, 2048, 2048, 1024), ExpertsCase(format, 1500, 24, 800, 416, 3):
+    for case in Case(format, 2048, 2048, 1024), ExpertsCase(format, 1500, 24, 800, 544, 3):
         with torch_fp4.batch_invariant():
             allowed = dataclasses.replace(case, precision="fp8").build("cuda").run()
             assert_equal(allowed, case.build("cuda").run())

@@ -152,7 +152,7 @@ def _layer_checks(device: torch.device) -> _Checks:
         layer = ExpertsCase(format, m, 12, 800, 224, 3, x, next(activations), "row", "row")
         checks[f"experts-{format}-{layer.shape}-{x}"] = partial(_check_experts, layer, device)
     for format in reference.RULES:
-        layer = ExpertsCase(format, 900, 12, 800, 224, 3, precision="fp8")
+        layer = ExpertsCase(format, 300, 12, 800, 544, 3, precision="fp8")
         checks[f"experts-{format}-{layer.shape}-fp8"] = partial(_check_experts, layer, device)
     for format, m in itertools.product(fp8_weights.FORMATS, tokens):
         checks[f"{format}-{m}x139x608"] = partial(_check_fp8_layer, format, m, 139, 608, device)

@@ -335,7 +335,7 @@ class Operands:
             )
         if case.result_dtype == torch.float32 and finite.sum() >= _MIN_ELEMENTS_FOR_NORM:
             limit = 5e-4 if case.has_narrow_x else 2e-4
-            limit = 1e-3 * self._fp8_chains if self.is_rounded else limit
+            limit = 5e-4 * self._fp8_chains if self.is_rounded else limit
             relative = error[finite].norm() / expected[finite].norm()
             if relative > limit:
                 raise AssertionError(f"{case}: relative error {relative:.2e} exceeds {limit:.0e}")
@@ -358,8 +358,8 @@ class Operands:
 
     @property
     def _fp8_chains(self) -> float:
-        """Under `precision="fp8"` the whole sum stays short, where otherwise 1024 terms do."""
-        return max(self.case.k / 1024, 1) if self.is_rounded else 1
+        """Under `precision="fp8"` the whole sum stays short, where otherwise 512 terms do."""
+        return max(self.case.k / 512, 1) if self.is_rounded else 1
 
     def _as_gemm(self, like_x: Tensor) -> Tensor:
         return like_x.unsqueeze(-2) if self.case.op == "gemv" else like_x

@@ -45,6 +45,7 @@ def serve(case: "Case", device: torch.device) -> bool:
             slices=slices,
             x=case.x,
             quantize_x=case.quantize_x,
+            w_layout=case.w_layout,
             scale_layout=case.w_scale_layout,
             batch_invariant=batch_invariance.is_enabled(),
             card=card,

@@ -129,7 +129,7 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
     // GEMVs that each filled the card would run in turn, with nothing to hide their ends.
     Card share = queue.card;
     if (is_aside && p.m == 1 && !p.batch_invariant)
-      share.sm_count = ceil_div(share.sm_count, std::min({streams, p.slices, kMaxSideStreams}));
+      share.sm_count = std::max<int>(share.sm_count / std::min({streams, p.slices, kMaxSideStreams}), 1);
     const Plan plan = *choose_plan(part, share, !is_aside);
     execute(part, plan, context, {queue.context, queue.card, stream});
   };

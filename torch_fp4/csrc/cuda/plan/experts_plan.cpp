@@ -29,16 +29,6 @@ int parts_of_x(const ExpertLayer& layer) {
   return layer.x.dtype == Dtype::float16 && layer.down.format == Format::mxfp4 ? 2 : 1;
 }
 
-// Rounding x takes a pass before each projection, and the first one also reads every scale.
-bool suits_fp8(const ExpertLayer& layer, const Card& card) {
-  const double mean_tokens = double(layer.tokens) * layer.top_k / layer.experts();
-  const int64_t most_rows = layer.experts() * std::max(layer.gate_up.n, layer.down.n);
-  const char* least = getenv("FP4_LEAST");
-  return layer.allows_fp8 && !layer.batch_invariant && card.has_wgmma() &&
-         layer.x.dtype == Dtype::bfloat16 && mean_tokens >= (least ? atoi(least) : 64) &&
-         most_rows <= kMostFp8Rows && std::max(layer.gate_up.k, layer.down.k) <= kLongestFp8Chain;
-}
-
 // Equal chunks. Zero if not even one token fits.
 int chunk_tokens(const ExpertLayer& layer, bool uses_fp8) {
   constexpr int64_t kTableBytes = 32;  // an upper bound, for each assignment
@@ -50,6 +40,18 @@ int chunk_tokens(const ExpertLayer& layer, bool uses_fp8) {
   }
   const int64_t most = std::min(room / row_bytes, kMostChunkAssignments) / layer.top_k;
   return most ? ceil_div(layer.tokens, ceil_div(layer.tokens, most)) : 0;
+}
+
+// Rounding takes a pass over every assignment's row before each projection. That pays only if an
+// expert has enough tokens, and each element of a row meets enough weights.
+bool suits_fp8(const ExpertLayer& layer, const Card& card) {
+  const auto [shorter, longer] = std::minmax(layer.gate_up.k, layer.down.k);
+  if (!layer.allows_fp8 || layer.batch_invariant || !card.has_wgmma() ||
+      layer.x.dtype != Dtype::bfloat16 || longer > kLongestFp8Chain ||
+      layer.experts() * std::max(layer.gate_up.n, layer.down.n) > kMostFp8Rows)
+    return false;
+  const double mean_tokens = double(chunk_tokens(layer, true)) * layer.top_k / layer.experts();
+  return shorter >= 512 && mean_tokens >= (shorter >= 2048 ? 32 : 64);
 }
 
 double chosen_experts(const ExpertLayer& layer, int64_t tokens) {

@@ -106,17 +106,13 @@ constexpr int mma_max_warps(Tile tile, Source source) {
   return tile.rows == 64 || is_heavy(source) || converts_twice ? 8 : 16;
 }
 
-inline constexpr Tile kAsyncTiles[] = {{64, 16},  {128, 16}, {128, 32},
-                                       {128, 64}, {256, 32}, {256, 64}};
+inline constexpr Tile kAsyncTiles[] = {{64, 8}, {64, 16},  {64, 32}, {64, 64}, {128, 32},
+                                       {128, 64}, {128, 128}, {256, 64}};
+constexpr int kAsyncWarps = 4;
 
-#ifndef FP4_X_WARPS
-#define FP4_X_WARPS 4
-#endif
-constexpr int async_warps(Tile tile) { return tile.rows == 64 || tile.tokens == 64 ? 4 : FP4_X_WARPS; }
-
-// FP8 weights would take too many registers in the tallest tiles.
+// FP8 weights would take too many registers in the largest tiles.
 constexpr bool async_takes(Tile tile, Dtype weights) {
-  return weights == Dtype::e2m1 || tile.rows <= 128;
+  return weights == Dtype::e2m1 || tile.rows * tile.tokens <= 128 * 64;
 }
 
 // Each row has 16 bytes for its scales.
@@ -164,7 +160,7 @@ inline constexpr Tile kWgmmaDirectTiles[] = {
 inline constexpr Tile kWgmmaFp8Tiles[] = {{128, 128}, {128, 176}};
 inline constexpr Tile kWgmmaLossyTiles[] = {{128, 128}, {128, 192}, {128, 256}, {192, 192}};
 inline constexpr Tile kWgmmaW8Tiles[] = {{64, 16},   {64, 32},   {64, 64},  {64, 128}, {128, 128},
-                                         {128, 192}, {192, 128}, {256, 16}, {256, 64}};
+                                         {128, 192}, {128, 256}, {256, 16}, {256, 64}};
 // Grouped products have tiles of their own, which shrink to fit what a group has left.
 inline constexpr Tile kWgmmaGroupedTiles[] = {{192, 64}, {192, 128}};
 inline constexpr Tile kWgmmaDirectGroupedTiles[] = {{128, 256}};

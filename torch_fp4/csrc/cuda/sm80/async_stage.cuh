@@ -15,7 +15,7 @@ constexpr int kTokenChunks = 2 * kStageK / sizeof(uint4);
 template <class Weights, int kTileRows, int kTileTokens>
 struct Shape {
   static constexpr int kRows = kTileRows, kTokens = kTileTokens;
-  static constexpr int kWarps = async_warps({kRows, kTokens}), kThreads = kWarps * kWarpSize;
+  static constexpr int kWarps = kAsyncWarps, kThreads = kWarps * kWarpSize;
   static constexpr int kRowTiles = kRows / kWarps / 16, kTokenTiles = kTokens / 8;  // of a warp
   static constexpr int kPieceChunks = bits_per_element(Weights::kStored) / 4;
   static constexpr Format kFormat = Weights::kFormat;

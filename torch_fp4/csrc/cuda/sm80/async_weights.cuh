@@ -1,9 +1,9 @@
 // The kinds of weights that gemm_mma_async.cu takes. Each says how a lane unpacks its piece of a
-// row, one word (eight elements) at a time, and in which order it then wants x.
+// row, eight elements at a time and in memory order.
 #pragma once
 
-#include "cuda/common/activations.cuh"
 #include "cuda/common/fp8_weights.cuh"
+#include "cuda/common/native_e2m1.cuh"
 
 namespace fp4::cuda {
 
@@ -16,11 +16,20 @@ struct Fp4Weights {
   static FP4_DEVICE Pair scales(uint32_t bytes) {
     return decode_weight_scales<kFormat, kType>(bytes);
   }
+
+  // `decode_word` pairs each code with the one 16 bits above it. Shuffling two words so that those
+  // are neighbours along k takes six instructions, where permuting as much of x would take eight.
   static FP4_DEVICE void unpack(const uint4 (&piece)[1], int word, Pair scales, Pair* pairs) {
-    decode_word<kType>((&piece->x)[word], broadcast_half(scales, scale_of_word<kFormat>(word)),
-                       pairs);
+    const uint32_t a = (&piece->x)[word & ~1], b = (&piece->x)[word | 1];
+    const uint32_t even = select_bits(0x0F0F0F0F, a, b << 4), odd = select_bits(0x0F0F0F0F, a >> 4, b);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Pair of_both[4];
+      decode_word<kType>(permute_bytes(even, odd, half ? 0x7632 : 0x5410),
+                         broadcast_half(scales, scale_of_word<kFormat>(word)), of_both);
+      pairs[2 * half] = of_both[word % 2], pairs[2 * half + 1] = of_both[2 + word % 2];
+    }
   }
-  static FP4_DEVICE uint4 arrange(uint4 x) { return to_word_order(x); }
 };
 
 #if FP4_NATIVE_E2M1
@@ -36,7 +45,6 @@ struct Fp4Weights<Format::nvfp4, Dtype::float16> {
     decode_word_natively((&piece->x)[word], broadcast_half(scales, scale_of_word<kFormat>(word)),
                          pairs);
   }
-  static FP4_DEVICE uint4 arrange(uint4 x) { return x; }
 };
 #endif
 
@@ -53,8 +61,6 @@ struct Fp8Weights {
     for (int i = 0; i < 4; ++i)
       pairs[i] = decode_fp8_pair(eight[0], eight[1], i, broadcast_half(scales, 0));
   }
-
-  static FP4_DEVICE uint4 arrange(uint4 x) { return x; }
 };
 
 }  // namespace fp4::cuda

@@ -48,7 +48,7 @@ FP4_DEVICE void multiply_stage(const typename S::Stage& stage,
     for (int i = 0; i < 2 * S::kRowTiles; ++i) Weights::unpack(codes[i], word, scales[i], w[i]);
 #pragma unroll
     for (int j = 0, quad = lane() / 4; j < S::kTokenTiles; ++j) {
-      const uint4 x = Weights::arrange(stage.x[8 * j + quad][swizzled(quad, lane() % 4 * 4) ^ word]);
+      const uint4 x = stage.x[8 * j + quad][swizzled(quad, lane() % 4 * 4) ^ word];
 #pragma unroll
       for (int pair = 0; pair < 4; pair += 2) {
 #pragma unroll

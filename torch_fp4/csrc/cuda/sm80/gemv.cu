@@ -3,8 +3,8 @@
 // Shapes: one token for each slice of a batch, or a few tokens in a grouped GEMM.
 // Layout: a lane keeps 32 elements of x in registers for the whole kernel. Weights bypass shared
 //   memory: each of a warp's loads is 512 consecutive bytes of a row.
-// Work split: a block owns a range of pairs of weight rows. Its warps split k, 1024 each, and take
-//   the pairs in turn.
+// Work split: each block has a share of the pairs of weight rows. Its warps split k, 1024 each, and
+//   take those pairs in turn.
 // Limit: memory bandwidth.
 //
 // The tensor cores do the multiply-adds. A stretch is the 128 of k that one quad holds. Row g of an
@@ -41,13 +41,28 @@ FP4_DEVICE int row_at(int pair, int member) {
   return (pair >> 6) * 128 + (pair & 1) * 64 + member * 32 + (pair >> 1 & 31);
 }
 
+// A block's pairs. With row-major scales the blocks take the pairs in turn, since memory is faster
+// when they all read one region. With tiled scales each has a range.
+template <ScaleLayout kLayout>
+struct Share {
+  int first_in_range, count;
+
+  FP4_DEVICE explicit Share(const Parameters& in)
+      : first_in_range(blockIdx.x * in.pairs_per_block + min(int(blockIdx.x), in.longer_blocks)),
+        count(in.pairs_per_block + (blockIdx.x < in.longer_blocks)) {}
+
+  FP4_DEVICE int pair(int index) const {
+    return kLayout == ScaleLayout::row ? blockIdx.x + index * gridDim.x : first_in_range + index;
+  }
+};
+
 // One lane's column of pieces, from which it loads one pair of rows after another. k past the end
 // is clamped rather than masked, since it meets zeros in x.
 template <Format kFormat, ScaleLayout kLayout>
 class WeightColumn {
  public:
-  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair, int end)
-      : in_(&in), pair_(pair), end_(end) {
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, Share<kLayout> share, int first)
+      : in_(&in), pair_(share.pair(first)), end_(share.pair(share.count)) {
     const uint32_t k = min(uint32_t(first_k), in.k - kPiece);
     codes_ = materialize(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2);
     // Blocked scales are loaded a word at a time.
@@ -113,9 +128,10 @@ class WeightColumn {
 template <Format kFormat>
 class WeightColumn<kFormat, ScaleLayout::row> {
  public:
-  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, int pair, int end)
-      : in_(&in), left_(materialize(end - pair)), halves_(materialize(2 * end > in.last_row + 1)) {
-    const uint32_t k = min(uint32_t(first_k), in.k - kPiece), row = pair * in.pair_step;
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k,
+                          Share<ScaleLayout::row> share, int first)
+      : in_(&in), left_(materialize(share.count - first)), halves_(materialize(2 * share.pair(share.count - 1) == in.last_row)) {
+    const uint32_t k = min(uint32_t(first_k), in.k - kPiece), row = share.pair(first) * in.pair_step;
     next_ = {row_address(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2, row,
                          in.code_stride),
              row_address(in.scales + uint32_t(slice) * in.scale_slice_stride + k / block_size(kFormat),
@@ -176,8 +192,8 @@ FP4_DEVICE float sum_diagonals(const float (&parts)[kParts][4]) {
 template <ScaleLayout kLayout, bool kScalesToken>
 class OwnRow {
  public:
-  FP4_DEVICE OwnRow(const Product& p, int token, int slice, int first_pair, int pairs)
-      : p_(p), token_(token), first_pair_(first_pair), pairs_(pairs) {
+  FP4_DEVICE OwnRow(const Product& p, int token, int slice, Share<kLayout> share)
+      : p_(p), token_(token), share_(share) {
     if (!is_in_use()) return;
     terms_ = {p, slice, row()};
     residual_ = load_residual(p, row(), row() < p.n);
@@ -193,26 +209,27 @@ class OwnRow {
     if (is_in_use()) {
       finish = terms_.finisher(p_, correction);
       residual = residual_.value(p_.residual.dtype);
-      if (thread_in_block() < 2 * pairs_ && row() < p_.n && !(p_.gate && row() % 2))
+      if (thread_in_block() < 2 * share_.count && row() < p_.n && !(p_.gate && row() % 2))
         out = materialize(address_of(p_.out, token_, 0, p_.gate ? row() / 2 : row()));
     }
     __syncthreads();
     if (!is_in_use()) return;
     float sum = 0;
 #pragma unroll 4
-    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * pairs_ * warp + index()];
+    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * share_.count * warp + index()];
     float result = finish(sum, token_scale_);
     result = p_.gate ? apply_gate_across_lanes(p_.gate, result) : result + residual;
     if (out) store_float(out, p_.out.dtype, 0, result);
   }
 
  private:
-  FP4_DEVICE bool is_in_use() const { return thread_in_block() - int(threadIdx.x) < 2 * pairs_; }
-  FP4_DEVICE int index() const { return min(thread_in_block(), 2 * pairs_ - 1); }
-  FP4_DEVICE int row() const { return row_at<kLayout>(first_pair_ + index() / 2, index() % 2); }
+  FP4_DEVICE bool is_in_use() const { return thread_in_block() - int(threadIdx.x) < 2 * share_.count; }
+  FP4_DEVICE int index() const { return min(thread_in_block(), 2 * share_.count - 1); }
+  FP4_DEVICE int row() const { return row_at<kLayout>(share_.pair(index() / 2), index() % 2); }
 
   const Product& p_;
-  int token_, first_pair_, pairs_;
+  int token_;
+  Share<kLayout> share_;
   RowTerms terms_;
   LoadedFloat residual_;
   float token_scale_ = 1;
@@ -235,25 +252,20 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   constexpr bool kGrouped = kMode == Mode::grouped, kNormed = kMode == Mode::normed;
   // A warp loads the next pair of rows, and prefetches the one after to L2. Tiled scales are not
   // prefetched and wide x has half the warps, so they load two.
-#ifndef FP4_X_PAIRS
-#define FP4_X_PAIRS 1
-#endif
-  constexpr int kPairsInFlight = kLayout == ScaleLayout::row && kSource != Source::wide ? FP4_X_PAIRS : 2;
+  constexpr int kPairsInFlight = kLayout == ScaleLayout::row && kSource != Source::wide ? 1 : 2;
   // Any normalised token, and then the sums as [warps along k][rows of the block].
   extern __shared__ uint4 shared[];
   float* partial_sums =
       reinterpret_cast<float*>(shared + (kNormed ? NormedToken::length(blockDim.y) : 0));
   const Product& p = in.p;
-  const int token = blockIdx.y, block = blockIdx.x;
-  const int first_pair = block * in.pairs_per_block + min(block, in.longer_blocks);
-  const int pairs = in.pairs_per_block + (block < in.longer_blocks);
-  const int step = blockDim.z, begin = first_pair + warp_uniform(threadIdx.z),
-            end = first_pair + pairs;
+  const Share<kLayout> share(in);
+  const int token = blockIdx.y, pairs = share.count;
+  const int step = blockDim.z, begin = warp_uniform(threadIdx.z);
   const int first_k = (threadIdx.y * kWarpSize + threadIdx.x) * kPiece;
 
   // The offsets may not be written yet. They nearly always are, so they serve as a guess.
   int slice = kGrouped ? max(SliceFinder(p).slice_of(token), 0) : token;
-  WeightColumn<kFormat, kLayout> w(in, slice, first_k, begin, end);
+  WeightColumn<kFormat, kLayout> w(in, slice, first_k, share, begin);
   if (kNormed) NormedToken::prefetch_weight(p);
   w.prefetch_first();
   if (!in.is_brief) w.prefetch_after_next();
@@ -280,11 +292,11 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   if constexpr (kGrouped) {
     const int guess = slice;
     slice = finder.slice_of(token);
-    if (slice < 0) return zero_rows(p, token, first_pair, pairs);
-    if (slice != guess) w = {in, slice, first_k, begin, end}, load_first_pairs();
+    if (slice < 0) return zero_rows(p, token, share.first_in_range, pairs);
+    if (slice != guess) w = {in, slice, first_k, share, begin}, load_first_pairs();
   }
   constexpr bool kScalesToken = kSource == Source::narrow || kSource == Source::quantized;
-  const OwnRow<kLayout, kScalesToken> own_row(p, token, slice, first_pair, pairs);
+  const OwnRow<kLayout, kScalesToken> own_row(p, token, slice, share);
 
   float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
   // Every warp has a pair. Behind a test for that, the first loads would be made to wait for x.
@@ -292,7 +304,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   do {
 #pragma unroll
     for (int i = 0; i < kPairsInFlight; ++i) {
-      if (i > 0 && round + i * step >= end) break;
+      if (i > 0 && round + i * step >= pairs) break;
       w.prefetch_after_next();
       float sums[x.kParts][4] = {};
       w.pick_scales(rows[i]);
@@ -304,7 +316,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
     }
     // Left alone, some warps fall microseconds behind, and end with too few loads in flight.
     if (round - begin + (kPairsInFlight + 2) * step <= pairs) __syncthreads();
-  } while ((round += kPairsInFlight * step) < end);
+  } while ((round += kPairsInFlight * step) < pairs);
 
   own_row.finish(partial_sums, x.kCorrection);
 }
@@ -319,7 +331,7 @@ void launch_gemv(const Product& p, const Plan& plan, const Queue& queue) {
                    .longer_blocks = pairs % blocks,
                    .pair_step = uint32_t(p.stored_row(2)),
                    .member_step = uint32_t(p.stored_row(1)),
-                   .turn_step = uint32_t(p.stored_row(2 * row_warps)),
+                   .turn_step = uint32_t(p.stored_row(2 * row_warps * blocks)),
                    .k = uint32_t(p.k),
                    .last_row = uint32_t(p.n - 1),
                    .code_stride = uint32_t(p.w.row_stride),

@@ -6,7 +6,7 @@
 //   and its last four with bytes 16 + 4t on. So chunk i of a stage's 16-byte chunks gets the i-th
 //   four elements of each piece. The weight stays as it is. The pass only finds each row's top
 //   (fp8_tables.cuh), and its factor.
-// Work split: a block takes one token, or some rows of the weight.
+// Work split: a block takes one token, or a short one for each warp, or some rows of the weight.
 // Limit: memory bandwidth.
 #include "cuda/common/activations.cuh"
 #include "cuda/common/divisor.cuh"
@@ -21,7 +21,7 @@ constexpr Format kMxfp4 = Format::mxfp4;
 constexpr int kMostThreads = 512, kMxfp4Threads = 128;
 
 struct Parameters {
-  uint32_t weight_blocks, lanes_per_row_log2, padded_k;
+  uint32_t weight_blocks, all_tokens, lanes_per_row_log2, padded_k;
   Divisor rows, tokens, repeats;  // the first two in each slice
   RowMap map;
   uint8_t *x, *tops;
@@ -66,14 +66,14 @@ FP4_DEVICE void find_tops(const Parameters& in) {
   const Product& p = in.p;
   const uint32_t lanes = 1 << in.lanes_per_row_log2, member = threadIdx.x & lanes - 1;
   const uint32_t all_rows = p.slices * p.n,
-                 index = blockIdx.x * (blockDim.x >> in.lanes_per_row_log2) +
+                 index = (blockIdx.x * blockDim.y + threadIdx.y) * (blockDim.x >> in.lanes_per_row_log2) +
                          (threadIdx.x >> in.lanes_per_row_log2);
   uint32_t slice = min(index, all_rows - 1);
   const uint32_t row = in.rows.peel(slice);
   const uint8_t* scales = p.w.scales.row(slice, row);
   const int count = uint32_t(p.k) / block_size(p.format);
   const uintptr_t address = reinterpret_cast<uintptr_t>(scales);
-  const bool has_room = address >= in.scales_begin + 16 && address + count + 16 <= in.scales_end;
+  const bool has_room = address / 16 * 16 >= in.scales_begin && round_up(address + count, 16) <= in.scales_end;
   uint32_t top = p.w.scales.layout == ScaleLayout::row && has_room
                      ? largest_in_chunks(scales, count, member, lanes)
                      : largest_scale(scales, p.w.scales.layout, count, member, lanes);
@@ -86,21 +86,23 @@ FP4_DEVICE void find_tops(const Parameters& in) {
                                             : RowTables<Format::nvfp4>::factor(top));
 }
 
-FP4_DEVICE uint32_t largest_in_block(uint32_t value) {
+FP4_DEVICE uint32_t largest_in_token(uint32_t value) {
   __shared__ uint32_t of_warp[kMostThreads / kWarpSize];
   value = __reduce_max_sync(kAllLanes, value);
+  if (blockDim.x == kWarpSize) return value;
   if (lane() == 0) of_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   return __reduce_max_sync(kAllLanes, lane() < blockDim.x / kWarpSize ? of_warp[lane()] : 0);
 }
 
-// Where a block's token comes from and goes to.
+// Where a token comes from and goes to.
 struct TokenPlace {
   uint32_t slice, token;
   int to;  // negative if nowhere
 
-  FP4_DEVICE explicit TokenPlace(const Parameters& in) : slice(blockIdx.x - in.weight_blocks) {
-    to = in.map.rows ? load_from_l2(in.map.rows + slice) : slice;
+  FP4_DEVICE explicit TokenPlace(const Parameters& in)
+      : slice((blockIdx.x - in.weight_blocks) * blockDim.y + threadIdx.y) {
+    to = slice >= in.all_tokens ? -1 : in.map.rows ? load_from_l2(in.map.rows + slice) : int(slice);
     token = in.tokens.peel(slice);
     if (in.map.rows) token = in.map.repeats ? in.repeats.quotient(token) : to;
   }
@@ -180,7 +182,7 @@ FP4_DEVICE void narrow_token(const Parameters& in, const TokenPlace& place) {
     uint32_t bits = __float_as_uint(0x1p-100f);  // a row of zeros still gets a finite factor
     for_each_chunk(normed,
                    [&](uint32_t, const Chunk& x) { bits = max(bits, x.template largest_bits<16>()); });
-    const float largest = __uint_as_float(largest_in_block(bits)), factor = 448 / largest;
+    const float largest = __uint_as_float(largest_in_token(bits)), factor = 448 / largest;
     for_each_chunk(normed, [&](uint32_t chunk, const Chunk& x) {
       if (chunk < chunks) out[chunk] = round_to_e4m3(x, factor);
     });
@@ -194,7 +196,7 @@ FP4_DEVICE void narrow_token(const Parameters& in, const TokenPlace& place) {
 template <Dtype kDtype>
 FP4_DEVICE uint32_t top_of_token(const Product& p, const TokenPlace& place, float global_scale) {
   if constexpr (kDtype == Dtype::e2m1) {
-    return largest_in_block(largest_scale(p.x.scales.row(place.slice, place.token),
+    return largest_in_token(largest_scale(p.x.scales.row(place.slice, place.token),
                                           p.x.scales.layout, p.k / kPiece, threadIdx.x,
                                           kMxfp4Threads));
   } else {
@@ -203,7 +205,7 @@ FP4_DEVICE uint32_t top_of_token(const Product& p, const TokenPlace& place, floa
 #pragma unroll 2
     for (int k = threadIdx.x * kPiece; k < p.k; k += kMxfp4Threads * kPiece)
       largest = max(largest, FloatPiece<kDtype>(row, k, p.k).largest_bits());
-    return choose_scale<kMxfp4>(default_rule(kMxfp4), largest_in_block(largest), global_scale);
+    return choose_scale<kMxfp4>(default_rule(kMxfp4), largest_in_token(largest), global_scale);
   }
 }
 
@@ -303,14 +305,16 @@ Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch,
   const int threads = has_fp4_x(p)
                           ? kMxfp4Threads
                           : std::min<int64_t>(round_up(padded_k / 32, kWarpSize), kMostThreads);
-  const int64_t scales_per_lane = p.w.scales.layout == ScaleLayout::row ? 64 : 16;
+  const int tokens_in_block = threads == kWarpSize && !p.norm ? 8 : 1;
+  const int64_t scales_per_lane = p.w.scales.layout == ScaleLayout::row ? knob("FP4_SCALES", 64) : 16;
   const int lanes_log2 = std::min<int>(
       std::bit_width(uint64_t(row_scales - 1) / scales_per_lane), log2_of(kWarpSize));
   auto* x = static_cast<uint8_t*>(scratch);
   auto* x_factors = reinterpret_cast<float*>(x + tokens * padded_k);
   float* w_factors = x_factors + tokens;
   const Parameters in = {
-      .weight_blocks = uint32_t(ceil_div(rows, threads >> lanes_log2)),
+      .weight_blocks = uint32_t(ceil_div(rows, tokens_in_block * threads >> lanes_log2)),
+      .all_tokens = uint32_t(tokens),
       .lanes_per_row_log2 = uint32_t(lanes_log2),
       .padded_k = uint32_t(padded_k),
       .rows = Divisor(p.n),
@@ -324,7 +328,7 @@ Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch,
       .scales_begin = reinterpret_cast<uintptr_t>(p.w.scales.data),
       .scales_end = reinterpret_cast<uintptr_t>(p.w.scales.row(p.slices - 1, p.n - 1) + row_scales),
       .p = p};
-  launch_pass(in, {dim3(in.weight_blocks + tokens), dim3(threads)}, queue);
+  launch_pass(in, {dim3(in.weight_blocks + ceil_div(tokens, tokens_in_block)), dim3(threads, tokens_in_block)}, queue);
 
   Product ready = p;
   const int64_t slice_tokens = p.grouped ? 0 : p.m;

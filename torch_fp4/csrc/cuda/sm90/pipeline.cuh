@@ -20,10 +20,6 @@ struct Parameters {
   int stages_in_flight;
   MathArguments math;
   Product p;
-#ifdef FP4_X
-  int lag = uses_lag();
-  static int uses_lag() { return knob("FP4_LAG", 0); }
-#endif
 };
 
 // Stages to prefetch while the previous kernel runs. With few tokens, 16 KB keep memory busy until
@@ -127,13 +123,6 @@ template <class Math, class S = typename Math::S>
 FP4_DEVICE void consume(const Parameters<typename Math::Arguments>& in, SharedMemory<S> shared) {
   const int sharers = S::kGrouped ? 1 : in.schedule.sharers;
   RingReader<S> ring(shared, sharers);
-#ifdef FP4_X
-  if (in.lag > 0 && S::kTeams == 1) {
-    wait_for_phase(shared.full(0), 0);
-    const long long until = clock64() + threadIdx.x / kGroupThreads * in.lag;
-    while (clock64() < until) {}
-  }
-#endif
   in.schedule.template for_each_tile<S>(
       in.p, [&](const Work& work) { multiply_tile<Math>(in, work, ring, shared); });
   if (sharers > 1) meet_cluster();  // the other block may still release stages here

@@ -59,7 +59,7 @@ struct Shape {
   static constexpr int kFewStages = uses_fp8_cores(kKernel) ? 5 : 4;
   static constexpr int kRoom = (kFewStages * kStageBytes <= 194 * 1024 ? 194 : 226) * 1024;
   static constexpr int kStages = std::min(kRoom / kStageBytes, 12) / kTeams * kTeams;
-  static_assert(kStages >= 3 && kStages >= 2 * kTeams);
+  static_assert(kStages >= 2 * kTeams);
 
   struct Shared {
     union {

@@ -23,7 +23,7 @@ void offer_plans(const Search& search) {
   const int64_t stages = ceil_div(p.k, kMmaWarpK);
   for (Tile tile : kAsyncTiles) {
     const int64_t row_tiles = ceil_div(p.n, tile.rows);
-    if (!async_takes(tile, p.w.dtype) || !search.suits(tile, p.m, 16, 64)) continue;
+    if (!async_takes(tile, p.w.dtype) || !search.suits(tile, p.m, 8, 64)) continue;
     const int64_t tiles = slices_of_x(p) * parts * row_tiles * most_token_tiles(p, tile.tokens);
     const int64_t slots = search.card.sm_count * resident_blocks(p, tile, search.card);
     for (int split : {1, 2, 3, 4, 6, 8, 12, 16}) {
