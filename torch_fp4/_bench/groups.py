@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from torch_fp4._testing.cases import Case
+from torch_fp4._testing.cases import X_KINDS, Case
 from torch_fp4._testing.experts import ExpertsCase
 
 
@@ -116,6 +116,8 @@ _DRAWN_KINDS = {
     "packed": 1,
     "quantize_x": 2,
     "grouped": 3,
+    "fp8 precision": 3,
+    "half pieces": 1,
 }  # by weight
 _MOST_MULTIPLY_ADDS = 5e11  # 1.5 ms in bfloat16 on an H100
 _SWEEP_M = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
@@ -230,9 +232,13 @@ def _drawn(seed: int) -> Row:
         choices = draw.choices(range(groups), k=size(4, groups * tokens + 4))
         sizes = tuple(choices.count(group) for group in range(groups))
         return Row(Case(format, sum(sizes), n, k, group_sizes=sizes), "plans")
-    shape = size(1, 1024), size(max(2**22 / k, 512), min(2e8 / k, 65536), 64), k
-    options = {"quantize_x": True} if kind == "quantize_x" else {"x": kind}
-    return Row(_rows([format], [shape], **options)[0].case, "plans")
+    m = size(48 if kind == "fp8 precision" else 1, 2048)
+    n = size(max(2**22 / k, 512), min(2e8 / k, 65536), 64)
+    if kind == "half pieces":
+        format, k = "nvfp4", k + 16
+    options: dict[str, dict[str, Any]] = {"quantize_x": {"quantize_x": True}, "fp8 precision": {"precision": "fp8"}}
+    given = {"x": kind} if kind in X_KINDS else options.get(kind, {})
+    return Row(_rows([format], [(m, n, k)], **given)[0].case, "plans")
 
 
 def _convert() -> list[Row]:

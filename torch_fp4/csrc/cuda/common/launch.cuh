@@ -34,6 +34,7 @@ struct Grid {
 };
 
 constexpr int kMostSharedBytes = 227 * 1024;  // on Hopper
+constexpr int kMostSharedBytesOfAnyCard = 99 * 1024;
 constexpr int64_t kMaxBlocks = (1ll << 31) - 1;
 
 // The kernel must call wait_for_previous_kernel() before it touches global memory.
@@ -45,7 +46,7 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
     if (raised_in != queue.context) {
       check(cudaFuncSetAttribute(
                 kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                1024 * (queue.card.architecture.shared_kb - 1)),
+                queue.card.capability == 90 ? kMostSharedBytes : kMostSharedBytesOfAnyCard),
             "reserve shared memory");
       raised_in = queue.context;
     }

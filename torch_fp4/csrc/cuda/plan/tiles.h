@@ -6,7 +6,6 @@
 #include <iterator>
 
 #include "core/problem.h"
-#include "cuda/plan/card.h"
 
 namespace fp4::cuda {
 
@@ -106,26 +105,24 @@ constexpr int mma_max_warps(Tile tile, Source source) {
   return tile.rows == 64 || is_heavy(source) || converts_twice ? 8 : 16;
 }
 
-inline constexpr Tile kAsyncTiles[] = {{64, 8}, {64, 16},  {64, 32}, {64, 64}, {128, 32},
-                                       {128, 64}, {128, 128}, {256, 64}};
+// clang-format off
+inline constexpr Tile kAsyncTiles[] = {{64, 8}, {64, 16}, {64, 32},  {64, 64},
+                                                          {128, 32}, {128, 64}, {128, 128}};
+// clang-format on
 constexpr int kAsyncWarps = 4;
-
-// FP8 weights would take too many registers in the largest tiles.
-constexpr bool async_takes(Tile tile, Dtype weights) {
-  return weights == Dtype::e2m1 || tile.rows * tile.tokens <= 128 * 64;
-}
 
 // Each row has 16 bytes for its scales.
 constexpr int async_stage_bytes(Tile tile, Dtype weights) {
   return tile.rows * (kMmaWarpK * bits_per_element(weights) / 8 + 16) + tile.tokens * kMmaWarpK * 2;
 }
 
-// The stages in its ring. A multiprocessor with much shared memory is left room for a second block.
-constexpr int kAsyncMostSlots = 6;
-constexpr int async_slots(Tile tile, Dtype weights, const Card& card) {
-  const int kb = card.architecture.shared_kb, room = (kb > 128 ? kb / 2 : kb) - 1;
-  return std::clamp(1024 * room / async_stage_bytes(tile, weights), 2, 4);
+// The stages in its ring, which every card has room for. More than three take L1 from the scales.
+constexpr int async_slots(Tile tile, Dtype weights) {
+  return std::min(99 * 1024 / async_stage_bytes(tile, weights), 3);
 }
+
+// With FP8 weights, not even two stages of the largest tile fit.
+constexpr bool async_takes(Tile tile, Dtype weights) { return async_slots(tile, weights) > 1; }
 
 constexpr int kTinyMaxWarps = 16;
 // Warps along k come in fours, which gives each result's row and pair of tokens a thread.
@@ -173,7 +170,7 @@ constexpr bool uses_fp8_cores(Kernel kernel) {
 // The scratch memory of their first pass: x, and the terms of its rows and of the weight's.
 constexpr int64_t fp8_pass_bytes(const Product& p, int64_t tokens) {
   return tokens * (round_up(p.k, kWgmmaStageK) + sizeof(float)) +
-         p.slices * p.n * (1 + sizeof(float));
+         p.slices * round_up(p.n, 2) * (1 + sizeof(float));
 }
 
 // They drop the low bits of each term that is added, so `wgmma_lossy` sums no more than this.

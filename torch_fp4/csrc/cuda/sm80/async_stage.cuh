@@ -29,6 +29,12 @@ struct Shape {
     uint4 x[kTokens][kTokenChunks];  // see `swizzled`
   };
   static_assert(sizeof(Stage) == async_stage_bytes({kRows, kTokens}, Weights::kStored));
+  static constexpr int kSlots = async_slots({kRows, kTokens}, Weights::kStored);
+
+  // The first of a lane's weight rows.
+  static FP4_DEVICE int own_row() {
+    return blockIdx.y * kRows + threadIdx.x / kWarpSize * 16 * kRowTiles + lane() / 4 * 2;
+  }
 };
 
 // Where a token keeps a chunk. A quarter warp reads one word of each piece of two tokens, and this
@@ -52,9 +58,7 @@ struct Strides {
 
 // What one block does.
 struct Work {
-  Group group;
-  int first_token, first_row;  // the row is the first of a lane's own
-  int part, term, first_stage, end_stage;
+  int slice, first_token, end_token, part, first_stage, end_stage;
 };
 
 // Copies a thread's share of each stage in turn. What lies past an edge becomes zeros.
@@ -69,16 +73,16 @@ class StageCopier {
   FP4_DEVICE StageCopier(const Product& p, const Strides& strides, const Work& work)
       : p_(p),
         strides_(strides),
-        rows_left_(int(p.n) - work.first_row),
-        tokens_left_(int(work.group.end) - work.first_token - own_token()),
+        rows_left_(int(p.n) - S::own_row()),
+        tokens_left_(work.end_token - work.first_token - own_token()),
         k_left_(min(work.end_stage * kStageK, int(p.k)) - work.first_stage * kStageK),
         inner_k_(__all_sync(kAllLanes, has_row(kRows - 1)) ? 2 * kStageK : INT32_MAX),
-        codes_(p.w.row(work.group.slice, p.stored_row(work.first_row)) +
+        codes_(p.w.row(work.slice, p.stored_row(S::own_row())) +
                work.first_stage * kCodeBytes + member() * sizeof(uint4)),
-        x_(p.x.row(work.group.slice, work.first_token + own_token()) +
+        x_(p.x.row(work.slice, work.first_token + own_token()) +
            work.part * strides.part_of_x + 2 * work.first_stage * kStageK +
            own_chunk() * sizeof(uint4)) {
-    const uint8_t* first = p.w.scales.row(work.group.slice, p.stored_row(work.first_row));
+    const uint8_t* first = p.w.scales.row(work.slice, p.stored_row(S::own_row()));
 #pragma unroll
     for (int i = 0; i < 2; ++i, first += strides.scales.one) {
       skews_[i] = reinterpret_cast<uintptr_t>(first) % 4;  // the same in every 16 rows
@@ -99,6 +103,12 @@ class StageCopier {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
       prefetch_to_l2_if(member() == 0 && has_row(i), codes_ + strides_.codes.to(i / 2, i % 2));
+  }
+
+  FP4_DEVICE void prefetch_ahead(int stages) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      prefetch_to_l2_if(has_row(i) && (stages + 2 * member()) * kStageK < k_left_, codes_ + strides_.codes.to(i / 2, i % 2) + stages * kCodeBytes + 112 * member());
   }
 
   FP4_DEVICE void copy_next(const Stage& stage) {

@@ -21,8 +21,8 @@ namespace {
 static_assert(kStageK == TileScales::kSide);
 
 struct Parameters {
-  Divisor k_split, parts;
-  int stages, slots;  // of all k, and of the ring
+  Divisor k_split, terms;  // a term is one share of k for one part of x
+  int stages, ahead;
   Strides strides;
   PartialSums sums;  // with null data if a block has a whole sum
   Product p;
@@ -31,24 +31,28 @@ struct Parameters {
 template <class S>
 using Sums = float[S::kRowTiles][S::kTokenTiles][4];
 
+// A lane's piece of one row.
+template <class S>
+struct Piece {
+  uint4 codes[S::kPieceChunks];
+  Pair scales;
+};
+
 template <class Weights, class S>
-FP4_DEVICE void multiply_stage(const typename S::Stage& stage,
-                               const Pair (&scales)[2 * S::kRowTiles], Sums<S>& sums) {
-  uint4 codes[2 * S::kRowTiles][S::kPieceChunks];
-#pragma unroll
-  for (int i = 0; i < 2 * S::kRowTiles; ++i) {
-#pragma unroll
-    for (int j = 0; j < S::kPieceChunks; ++j)
-      codes[i][j] = stage.codes[threadIdx.x / kWarpSize][i][j][lane()];
-  }
+FP4_DEVICE void multiply_stage(const Piece<S> (&rows)[2 * S::kRowTiles],
+                               const typename S::Stage& stage, int tokens, Sums<S>& sums) {
+  const int quad = lane() / 4, first_chunk = swizzled(quad, lane() % 4 * 4);
 #pragma unroll
   for (int word = 0; word < 4; ++word) {
     Pair w[2 * S::kRowTiles][4];
 #pragma unroll
-    for (int i = 0; i < 2 * S::kRowTiles; ++i) Weights::unpack(codes[i], word, scales[i], w[i]);
+    for (int i = 0; i < 2 * S::kRowTiles; ++i)
+      Weights::unpack(rows[i].codes, word, rows[i].scales, w[i]);
 #pragma unroll
-    for (int j = 0, quad = lane() / 4; j < S::kTokenTiles; ++j) {
-      const uint4 x = stage.x[8 * j + quad][swizzled(quad, lane() % 4 * 4) ^ word];
+    for (int j = 0; j < S::kTokenTiles; ++j) {
+      // The branch also keeps ptxas from loading so much of x ahead that it spills.
+      if (j == 8 && tokens <= 64) break;
+      const uint4 x = stage.x[8 * j + quad][first_chunk ^ word];
 #pragma unroll
       for (int pair = 0; pair < 4; pair += 2) {
 #pragma unroll
@@ -59,15 +63,6 @@ FP4_DEVICE void multiply_stage(const typename S::Stage& stage,
   }
 }
 
-// The instruction takes only a constant.
-template <int kPending = kAsyncMostSlots - 2>
-FP4_DEVICE void wait_for_stage(int pending) {
-  if constexpr (kPending > 0) {
-    if (pending < kPending) return wait_for_stage<kPending - 1>(pending);
-  }
-  wait_for_chunk_groups<kPending>();
-}
-
 template <class Weights, class S>
 FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums) {
   extern __shared__ uint4 shared[];
@@ -75,12 +70,13 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
   const bool has_tiles = Weights::kStored == Dtype::e4m3 && in.p.w_tile_scales.data;
   StageCopier<S> copier(in.p, in.strides, work);
   copier.prefetch();
-  TileUnits units(in.p, work.first_row);
+  if (in.ahead) copier.prefetch_ahead(2);
+  TileUnits units(in.p, S::own_row());
   wait_for_previous_kernel();
 
   if (has_tiles) units.request(work.first_stage, true);
 #pragma unroll 1
-  for (int slot = 0; slot < in.slots - 1; ++slot) copier.copy_next(ring[slot]);
+  for (int slot = 0; slot < S::kSlots - 1; ++slot) copier.copy_next(ring[slot]);
   let_next_kernel_start();
 
 #pragma unroll 1
@@ -93,16 +89,22 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
       units.request(stage + 1, stage + 1 < work.end_stage);
     }
     // After the barrier this stage has arrived, and every warp has left the one before.
-    wait_for_stage(in.slots - 2);
+    wait_for_chunk_groups<S::kSlots - 2>();
     __syncthreads();
-    copier.copy_next(ring[(slot ? slot : in.slots) - 1]);
+    copier.copy_next(ring[(slot ? slot : S::kSlots) - 1]);
 
-    Pair scales[2 * S::kRowTiles];
+    if (in.ahead && (stage - work.first_stage) % 8 == in.ahead - 1) copier.prefetch_ahead(10 - in.ahead - S::kSlots + 1);
+    Piece<S> rows[2 * S::kRowTiles];
 #pragma unroll
-    for (int i = 0; i < 2 * S::kRowTiles; ++i)
-      scales[i] = Weights::scales(copier.has_scales() ? copier.scales(ring[slot], i) : absent_scale);
-    multiply_stage<Weights, S>(ring[slot], scales, sums);
-    slot = slot + 1 < in.slots ? slot + 1 : 0;
+    for (int i = 0; i < 2 * S::kRowTiles; ++i) {
+#pragma unroll
+      for (int j = 0; j < S::kPieceChunks; ++j)
+        rows[i].codes[j] = ring[slot].codes[threadIdx.x / kWarpSize][i][j][lane()];
+      rows[i].scales =
+          Weights::scales(copier.has_scales() ? copier.scales(ring[slot], i) : absent_scale);
+    }
+    multiply_stage<Weights, S>(rows, ring[slot], work.end_token - work.first_token, sums);
+    slot = slot + 1 < S::kSlots ? slot + 1 : 0;
   }
   const float factor = (has_tiles ? units.unit() : 1) * Weights::kCorrection;
 #pragma unroll
@@ -112,14 +114,14 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
 template <class S>
 FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, const Sums<S>& sums) {
   const int first_token = work.first_token + lane() % 4 * 2;
-  float* first = in.sums.at(work.term, work.group.slice, first_token) + work.first_row;
+  float* first = in.sums.at(in.terms.remainder(blockIdx.z), work.slice, first_token) + S::own_row();
 #pragma unroll
   for (int j = 0; j < 2 * S::kTokenTiles; ++j) {
     const int token = j / 2 * 8 + j % 2;
 #pragma unroll
     for (int i = 0; i < S::kRowTiles; ++i) {
       const float (&fragment)[4] = sums[i][j / 2];
-      if (first_token + token < in.sums.tokens && work.first_row + 16 * i < in.sums.row_length)
+      if (first_token + token < in.sums.tokens && S::own_row() + 16 * i < in.sums.row_length)
         *reinterpret_cast<float2*>(first + token * in.sums.row_length + 16 * i) = {
             fragment[j % 2], fragment[2 + j % 2]};
     }
@@ -129,7 +131,7 @@ FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, const
 // One epilogue serves the tiles of rows in turn, to keep the code short.
 template <class S>
 FP4_DEVICE void store_results(const Product& p, const Work& work, Sums<S>& sums) {
-  FragmentStore<true> next(p, work.group, work.first_row, 1);
+  FragmentStore<true> next(p, {work.slice, work.first_token, work.end_token}, S::own_row(), 1);
 #pragma unroll 1
   for (int i = 0; i < S::kRowTiles; ++i) {
     const FragmentStore<true> store = next;
@@ -144,22 +146,23 @@ FP4_DEVICE void store_results(const Product& p, const Work& work, Sums<S>& sums)
   }
 }
 
+// The grid is [tiles of tokens][tiles of rows][slices and terms].
 template <class Weights, class S>
 __global__ void __launch_bounds__(S::kThreads, 2)
     mma_async_kernel(const __grid_constant__ Parameters in) {
   const Product& p = in.p;
-  uint32_t slice = blockIdx.z;
-  const uint32_t share = in.k_split.peel(slice), part = in.parts.peel(slice);
-  Work work = {whole_slice(p, slice),
-               int(blockIdx.x * S::kTokens),
-               int(blockIdx.y * S::kRows + threadIdx.x / kWarpSize * 16 * S::kRowTiles +
-                   lane() / 4 * 2),
-               int(part),
-               int(part * in.k_split.value + share),
-               int(in.k_split.quotient(in.stages * share)),
-               int(in.k_split.quotient(in.stages * (share + 1)))};
+  uint32_t part = in.terms.remainder(blockIdx.z);
+  const uint32_t share = in.k_split.peel(part);
+  Group group = whole_slice(p, in.terms.quotient(blockIdx.z));
+  int first_token = blockIdx.x * S::kTokens;
   const GridPlace place = {blockIdx.x, gridDim.x, blockIdx.y, gridDim.y, threadIdx.x, S::kThreads};
-  if (p.grouped && !find_group<S::kTokens>(p, place, work.group, work.first_token)) return;
+  if (p.grouped && !find_group<S::kTokens>(p, place, group, first_token)) return;
+  const Work work = {warp_uniform(group.slice),
+                     warp_uniform(first_token),
+                     warp_uniform(group.end),
+                     int(part),
+                     int(in.k_split.quotient(in.stages * share)),
+                     int(in.k_split.quotient(in.stages * (share + 1)))};
 
   Sums<S> sums = {};
   accumulate<Weights, S>(in, work, sums);
@@ -174,9 +177,9 @@ void launch_tile(const Parameters& in, const Plan& plan, const Queue& queue) {
     if constexpr (async_takes({rows(), tokens()}, Weights::kStored)) {
       using S = Shape<Weights, rows(), tokens()>;
       const dim3 blocks(most_token_tiles(p, tokens()), ceil_div(p.n, rows()),
-                        slices_of_x(p) * in.parts.value * plan.k_split);
+                        slices_of_x(p) * in.terms.value);
       launch<mma_async_kernel<Weights, S>>(
-          queue, {blocks, S::kThreads, in.slots * sizeof(typename S::Stage)}, in);
+          queue, {blocks, S::kThreads, S::kSlots * sizeof(typename S::Stage)}, in);
     }
   });
 }
@@ -192,9 +195,9 @@ void fp4::cuda::launch_mma_async(const Product& given, const Plan& plan, Scratch
   PartialSums sums = {nullptr, terms, p.slices, p.m, round_up(p.n, kFinishColumns)};
   if (terms > 1) sums.data = static_cast<float*>(scratch.allocate(sums.bytes()));
   const Parameters in = {Divisor(plan.k_split),
-                         Divisor(parts),
+                         Divisor(terms),
                          int(ceil_div(p.k, kStageK)),
-                         knob("FP4_SLOTS", async_slots(plan.tile, p.w.dtype, queue.card)),
+knob("FP4_AHEAD", 0),
                          Strides(p),
                          sums,
                          p};

@@ -224,12 +224,10 @@ class Consumer {
     const bool is_own = row >= task.first_own_row && row < int(p.n);
     PairTerms terms;
     terms.load(in_.projection, task.tokens.expert, row, is_own);
-    TokenFactors<kWidth> factors;
-    constexpr bool kHasRoom = kWidth < S::kTokens;  // for the factors, in registers
-    if (kIsLossy<Math> && kHasRoom) factors.load(p, task.tokens);
     float sums[kWidth / 8][4] = {};
     math_.accumulate(task.work(in_), ring_, sums);
-    if (kIsLossy<Math> && !kHasRoom) factors.load(p, task.tokens);
+    TokenFactors<kWidth> factors;  // the main loop has no registers for them
+    if (kIsLossy<Math>) factors.load(p, task.tokens);
     math_ = math_for(next.get(in_));
     if (kIsLossy<Math>) factors.apply(sums);
 

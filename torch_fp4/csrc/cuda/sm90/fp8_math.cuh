@@ -8,7 +8,7 @@ namespace fp4::cuda::sm90 {
 
 struct Fp8Arguments {
   ScaleSteps steps;
-  const uint8_t* tops;  // [slices, n], as the rows are stored
+  const uint8_t* tops;  // [slices, n rounded up to 2], in the kernels' order of rows
 };
 
 // Those tensor cores keep only about 14 bits of an accumulator. Unless kInterval is zero, the main
@@ -25,16 +25,13 @@ class Fp8Math {
       : stream_(p, in.steps, work) {
     wait_for_previous_kernel();
     stream_.request(work.first_stage);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = min(work.first_row + int(S::own_row()) + i, int(p.n) - 1);
-      tops_[i] = cuda::load<uint8_t>(in.tops + (work.slice() * int(p.n) + int(p.stored_row(row))));
-    }
+    const uint32_t rows = round_up(uint32_t(p.n), 2), row = work.first_row + S::own_row();
+    load_if<2>(row < rows, in.tops + (work.slice() * rows + row), tops_);
   }
 
   template <int kFragments>
   FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring, float (&sums)[kFragments][4]) {
-    rows_[0] = RowTables<kFormat>(tops_[0]), rows_[1] = RowTables<kFormat>(tops_[1]);
+    rows_[0] = RowTables<kFormat>(tops_ & 0xFF), rows_[1] = RowTables<kFormat>(tops_ >> 8);
     if constexpr (kInterval == 0) {
       multiply_stages<kTypes, 2, false>(ring, work.first_stage, work.end_stage, *this, sums);
     } else {
@@ -72,7 +69,7 @@ class Fp8Math {
 
  private:
   ScaleStream<kFormat, S> stream_;
-  uint32_t tops_[2];
+  uint32_t tops_ = 0;
   RowTables<kFormat> rows_[2];
   BlockTable tables_[2][kScalesPerPiece<kFormat>];
   OwnPieces codes_;

@@ -65,11 +65,11 @@ FP4_DEVICE uint32_t largest_in_chunks(const uint8_t* row, int count, int first, 
 FP4_DEVICE void find_tops(const Parameters& in) {
   const Product& p = in.p;
   const uint32_t lanes = 1 << in.lanes_per_row_log2, member = threadIdx.x & lanes - 1;
-  const uint32_t all_rows = p.slices * p.n,
+  const uint32_t all_rows = p.slices * in.rows.value,
                  index = (blockIdx.x * blockDim.y + threadIdx.y) * (blockDim.x >> in.lanes_per_row_log2) +
                          (threadIdx.x >> in.lanes_per_row_log2);
   uint32_t slice = min(index, all_rows - 1);
-  const uint32_t row = in.rows.peel(slice);
+  const uint32_t row = p.stored_row(min(in.rows.peel(slice), uint32_t(p.n) - 1));
   const uint8_t* scales = p.w.scales.row(slice, row);
   const int count = uint32_t(p.k) / block_size(p.format);
   const uintptr_t address = reinterpret_cast<uintptr_t>(scales);
@@ -81,7 +81,7 @@ FP4_DEVICE void find_tops(const Parameters& in) {
     top = max(top, __shfl_xor_sync(kAllLanes, top, other));
   if (member != 0 || index >= all_rows) return;
   in.tops[index] = top;
-  in.w_factors[index] = p.w.global_scale.at(slice, row) *
+  in.w_factors[slice * in.rows.value + row] = p.w.global_scale.at(slice, row) *
                         (p.format == kMxfp4 ? RowTables<kMxfp4>::factor(top)
                                             : RowTables<Format::nvfp4>::factor(top));
 }
@@ -299,14 +299,14 @@ void launch_pass(const Parameters& in, const Grid& grid, const Queue& queue) {
 
 Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch,
                             const Queue& queue) {
-  const int64_t tokens = slices_of_x(p) * p.m, rows = p.slices * p.n,
+  const int64_t tokens = slices_of_x(p) * p.m, padded_n = round_up(p.n, 2), rows = p.slices * padded_n,
                 padded_k = round_up(p.k, kWgmmaStageK), row_scales = p.k / block_size(p.format);
   // A thread has two chunks of a token, or about 64 scales of a weight row.
   const int threads = has_fp4_x(p)
                           ? kMxfp4Threads
                           : std::min<int64_t>(round_up(padded_k / 32, kWarpSize), kMostThreads);
   const int tokens_in_block = threads == kWarpSize && !p.norm ? 8 : 1;
-  const int64_t scales_per_lane = p.w.scales.layout == ScaleLayout::row ? knob("FP4_SCALES", 64) : 16;
+  const int64_t scales_per_lane = p.w.scales.layout == ScaleLayout::row ? 64 : 16;
   const int lanes_log2 = std::min<int>(
       std::bit_width(uint64_t(row_scales - 1) / scales_per_lane), log2_of(kWarpSize));
   auto* x = static_cast<uint8_t*>(scratch);
@@ -317,7 +317,7 @@ Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch,
       .all_tokens = uint32_t(tokens),
       .lanes_per_row_log2 = uint32_t(lanes_log2),
       .padded_k = uint32_t(padded_k),
-      .rows = Divisor(p.n),
+      .rows = Divisor(padded_n),
       .tokens = Divisor(p.m),
       .repeats = Divisor(std::max(map.repeats, 1)),
       .map = map,
@@ -334,7 +334,7 @@ Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch,
   const int64_t slice_tokens = p.grouped ? 0 : p.m;
   ready.x = {x, Dtype::e4m3, CodeLayout::row, slice_tokens * padded_k, padded_k};
   ready.x.global_scale = {x_factors, slice_tokens, 1};
-  ready.w.global_scale = {w_factors, p.n, 1};
+  ready.w.global_scale = {w_factors, padded_n, 1};
   return {ready, in.tops};
 }
 

@@ -5,6 +5,9 @@
 namespace fp4::cuda {
 namespace {
 
+// On an H100, slabs that are small enough to stay in L2 lose as much in launches as they save.
+constexpr int64_t kSlabBytes = 64 << 20, kSumBytes = 64 << 20;
+
 // The fewest equal shares of at most about `most`.
 int64_t share_of(int64_t size, int64_t most, int step) {
   return round_up(ceil_div(size, ceil_div(size, std::max<int64_t>(most / step, 1) * step)), step);
@@ -12,8 +15,6 @@ int64_t share_of(int64_t size, int64_t most, int step) {
 
 void offer_plans(const Search& search) {
   const Product& p = search.p;
-  const char* mb = getenv("FP4_SLAB");
-  const int64_t kSlabBytes = (mb ? atoi(mb) : 128) << 20, kSumBytes = kSlabBytes;
   // A vendor's library may not let its first call be captured in a graph, as decoding needs.
   const bool is_allowed = routes::are_enabled() && p.m > (search.card.has_wgmma() ? 256 : 64);
   if (!(is_allowed || search.thorough) || p.grouped || p.k == 0 || p.k > kLongestChain) return;

@@ -8,8 +8,8 @@ constexpr int64_t kMostSumBytes = 1 << 28;
 
 // By shared memory and registers.
 int resident_blocks(const Product& p, Tile tile, const Card& card) {
-  const int bytes = async_slots(tile, p.w.dtype, card) * async_stage_bytes(tile, p.w.dtype) + 1024;
-  return std::min(card.architecture.shared_kb * 1024 / bytes, tile.rows * tile.tokens > 4096 ? 2 : 4);
+  const int bytes = async_slots(tile, p.w.dtype) * async_stage_bytes(tile, p.w.dtype) + 1024;
+  return std::min(card.architecture.shared_kb * 1024 / bytes, tile.rows * tile.tokens > 4096 ? 2 : tile.rows > 64 ? 3 : 5);
 }
 
 void offer_plans(const Search& search) {
@@ -51,7 +51,7 @@ double mma_async_us(const Product& p, const Plan& plan, const Card& card, const 
   // A block that has a multiprocessor to itself leaves its stalls unfilled.
   const double busy = stages * (per_sm * stage + waves * c.async_stall_us);
   const double latency =
-      waves * stages * c.async_latency_us / (async_slots(tile, p.w.dtype, card) - 1);
+      waves * stages * c.async_latency_us / (async_slots(tile, p.w.dtype) - 1);
   const double loop = slowest(busy, latency, c.async_read_factor * weight_read_us(p, card, c));
 
   const double ends = (p.grouped ? c.async_grouped_start_us : c.async_start_us) +
