@@ -175,10 +175,11 @@ class StageCopier {
   FP4_DEVICE void copy_x(uint32_t first) const {
     const uint32_t to = first + own_token() * sizeof(Stage::x[0]) +
                         swizzled(own_token(), own_chunk()) * sizeof(uint4);
+    const int tokens = !kNearEdge || 8 * own_chunk() < k_left_ ? tokens_left_ : 0;
 #pragma unroll
     for (int token = 0; token < S::kTokens; token += S::kThreads / kTokenChunks)
-      copy_chunk_or_zeros(to + token * sizeof(Stage::x[0]), x_ + token * p_.x.row_stride,
-                          token < tokens_left_ && (!kNearEdge || 8 * own_chunk() < k_left_));
+      copy_chunk_or_zeros(to + token * sizeof(Stage::x[0]),
+                          row_address(x_, token, p_.x.row_stride), token < tokens);
   }
 
   const Product& p_;

@@ -1,5 +1,5 @@
-// The kinds of weights that gemm_mma_async.cu takes. Each says how a lane unpacks its piece of a
-// row, eight elements at a time and in memory order.
+// The kinds of weights that gemm_mma_async.cu takes. Each says how a lane unpacks a run of 16
+// elements with one scale, eight elements at a time and in memory order.
 #pragma once
 
 #include "cuda/common/fp8_weights.cuh"
@@ -19,15 +19,14 @@ struct Fp4Weights {
 
   // `decode_word` pairs each code with the one 16 bits above it. Shuffling two words so that those
   // are neighbours along k takes six instructions, where permuting as much of x would take eight.
-  static FP4_DEVICE void unpack(const uint4 (&piece)[1], int word, Pair scales, Pair* pairs) {
-    const uint32_t a = (&piece->x)[word & ~1], b = (&piece->x)[word | 1];
+  static FP4_DEVICE void unpack(const uint32_t (&run)[2], int word, Pair scale, Pair* pairs) {
+    const uint32_t a = run[0], b = run[1];
     const uint32_t even = select_bits(0x0F0F0F0F, a, b << 4), odd = select_bits(0x0F0F0F0F, a >> 4, b);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Pair of_both[4];
-      decode_word<kType>(permute_bytes(even, odd, half ? 0x7632 : 0x5410),
-                         broadcast_half(scales, scale_of_word<kFormat>(word)), of_both);
-      pairs[2 * half] = of_both[word % 2], pairs[2 * half + 1] = of_both[2 + word % 2];
+      decode_word<kType>(permute_bytes(even, odd, half ? 0x7632 : 0x5410), scale, of_both);
+      pairs[2 * half] = of_both[word], pairs[2 * half + 1] = of_both[2 + word];
     }
   }
 };
@@ -41,9 +40,8 @@ struct Fp4Weights<Format::nvfp4, Dtype::float16> {
   static constexpr float kCorrection = 1;
 
   static FP4_DEVICE Pair scales(uint32_t bytes) { return decode_scales_natively(bytes); }
-  static FP4_DEVICE void unpack(const uint4 (&piece)[1], int word, Pair scales, Pair* pairs) {
-    decode_word_natively((&piece->x)[word], broadcast_half(scales, scale_of_word<kFormat>(word)),
-                         pairs);
+  static FP4_DEVICE void unpack(const uint32_t (&run)[2], int word, Pair scale, Pair* pairs) {
+    decode_word_natively(run[word], scale, pairs);
   }
 };
 #endif
@@ -55,11 +53,10 @@ struct Fp8Weights {
 
   static FP4_DEVICE Pair scales(uint32_t bytes) { return decode_scales<kFormat>(bytes); }
 
-  static FP4_DEVICE void unpack(const uint4 (&piece)[2], int word, Pair scales, Pair* pairs) {
-    const uint32_t* eight = &piece[word / 2].x + word % 2 * 2;
+  static FP4_DEVICE void unpack(const uint32_t (&run)[4], int word, Pair scale, Pair* pairs) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      pairs[i] = decode_fp8_pair(eight[0], eight[1], i, broadcast_half(scales, 0));
+      pairs[i] = decode_fp8_pair(run[2 * word], run[2 * word + 1], i, scale);
   }
 };
 

@@ -31,33 +31,54 @@ struct Parameters {
 template <class S>
 using Sums = float[S::kRowTiles][S::kTokenTiles][4];
 
-// A lane's piece of one row.
+// Half of a lane's piece of one row.
+template <class S>
+struct Run {
+  uint32_t codes[2 * S::kPieceChunks];
+  Pair scale;
+};
+
 template <class S>
 struct Piece {
   uint4 codes[S::kPieceChunks];
   Pair scales;
+
+  FP4_DEVICE Run<S> run(bool is_second) const {
+    constexpr int kWords = 2 * S::kPieceChunks;
+    const uint32_t* words = &codes->x;
+    Run<S> run;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) run.codes[i] = is_second ? words[kWords + i] : words[i];
+    run.scale = is_second ? broadcast_half(scales, scale_of_word<S::kFormat>(2))
+                          : broadcast_half(scales, 0);
+    return run;
+  }
 };
 
 template <class Weights, class S>
 FP4_DEVICE void multiply_stage(const Piece<S> (&rows)[2 * S::kRowTiles],
-                               const typename S::Stage& stage, int tokens, Sums<S>& sums) {
+                               const typename S::Stage& stage, Sums<S>& sums) {
   const int quad = lane() / 4, first_chunk = swizzled(quad, lane() % 4 * 4);
+  // Unrolled for the largest tile, ptxas would unpack so far ahead that it spills.
+#pragma unroll S::kTokenTiles > 8 ? 1 : 2
+  for (int half = 0; half < 2; ++half) {
 #pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    Pair w[2 * S::kRowTiles][4];
+    for (int word = 0; word < 2; ++word) {
+      Pair w[2 * S::kRowTiles][4];
 #pragma unroll
-    for (int i = 0; i < 2 * S::kRowTiles; ++i)
-      Weights::unpack(rows[i].codes, word, rows[i].scales, w[i]);
+      for (int i = 0; i < 2 * S::kRowTiles; ++i) {
+        const Run<S> run = rows[i].run(half);
+        Weights::unpack(run.codes, word, run.scale, w[i]);
+      }
 #pragma unroll
-    for (int j = 0; j < S::kTokenTiles; ++j) {
-      // The branch also keeps ptxas from loading so much of x ahead that it spills.
-      if (j == 8 && tokens <= 64) break;
-      const uint4 x = stage.x[8 * j + quad][first_chunk ^ word];
+      for (int j = 0; j < S::kTokenTiles; ++j) {
+        const uint4 x = stage.x[8 * j + quad][first_chunk ^ (2 * half + word)];
 #pragma unroll
-      for (int pair = 0; pair < 4; pair += 2) {
+        for (int pair = 0; pair < 4; pair += 2) {
 #pragma unroll
-        for (int i = 0; i < S::kRowTiles; ++i)
-          mma<Weights::kType>(sums[i][j], w[2 * i] + pair, w[2 * i + 1] + pair, &x.x + pair);
+          for (int i = 0; i < S::kRowTiles; ++i)
+            mma<Weights::kType>(sums[i][j], w[2 * i] + pair, w[2 * i + 1] + pair, &x.x + pair);
+        }
       }
     }
   }
@@ -103,7 +124,7 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
       rows[i].scales =
           Weights::scales(copier.has_scales() ? copier.scales(ring[slot], i) : absent_scale);
     }
-    multiply_stage<Weights, S>(rows, ring[slot], work.end_token - work.first_token, sums);
+    multiply_stage<Weights, S>(rows, ring[slot], sums);
     slot = slot + 1 < S::kSlots ? slot + 1 : 0;
   }
   const float factor = (has_tiles ? units.unit() : 1) * Weights::kCorrection;

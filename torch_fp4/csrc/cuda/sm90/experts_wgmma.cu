@@ -49,7 +49,7 @@ class PendingTask {
  public:
   FP4_DEVICE PendingTask(const Parameters& in, uint32_t index)
       : row_tile_(in.row_tiles.peel(index)),
-        field_(load_from_l2(&in.projection.routing.sorted.tiles[index].expert + lane() % 3)) {}
+        field_(load_from_l2(&in.projection.routing.sorted.tiles[index].expert + min(lane(), 2))) {}
 
   FP4_DEVICE Task get(const Parameters& in) const {
     const auto field = [&](int lane) { return __shfl_sync(kAllLanes, field_, lane); };
@@ -61,8 +61,11 @@ class PendingTask {
   int row_tile_, field_;
 };
 
-FP4_DEVICE uint32_t count_tasks(const Parameters& in) {
-  return warp_uniform(load_from_l2(in.projection.routing.sorted.tile_count)) * in.row_tiles.value;
+// A block counts down from this one, so that no register has to hold the number of tasks.
+FP4_DEVICE int first_task(const Parameters& in) {
+  // The result of a reduction goes to a uniform register.
+  const int tiles = __reduce_max_sync(kAllLanes, load_from_l2(in.projection.routing.sorted.tile_count));
+  return tiles * in.row_tiles.value - 1 - blockIdx.x;
 }
 
 // Where k is short, the consumers would ask for a task's scales too late.
@@ -124,11 +127,10 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<ExactShape> shared, i
   using S = ExactShape;
   static_assert(S::kStages == kGroupThreads / kWarpSize);
   const uint32_t stage = shared.stage(slot), full = shared.full(slot);
-  const uint32_t tasks = count_tasks(in);
   uint32_t parity = 1;
   int i = slot;
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; index < tasks; index += gridDim.x, i -= in.stages) {
+  for (int index = first_task(in); index >= 0; index -= gridDim.x, i -= in.stages) {
     if (i >= in.stages) continue;
     const Task task = PendingTask(in, index).get(in);
     if (i == 0) prefetch_first_scales(in.projection, task);
@@ -153,14 +155,14 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<ExactShape> shared, i
 // The first producer warp does it all. A tile's last box may reach into the next one's tokens.
 FP4_DEVICE void produce(const Parameters& in, SharedMemory<LossyShape> shared, int warp) {
   using S = LossyShape;
-  const uint32_t tasks = count_tasks(in);
-  if (warp > 0 || blockIdx.x >= tasks) return;
+  int index = first_task(in);
+  if (warp > 0 || index < 0) return;
   RingWriter<S> ring(shared, 0);
-  PendingTask next(in, blockIdx.x);
+  PendingTask next(in, index);
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; index < tasks;) {
+  while (index >= 0) {
     const Task task = next.get(in);
-    next = {in, min(index += gridDim.x, tasks - 1)};
+    next = PendingTask(in, max(index -= gridDim.x, 0));
     prefetch_first_scales(in.projection, task);
     const int tokens = round_up(task.tokens.rows, kBoxTokens);
 #pragma unroll 1
@@ -259,13 +261,13 @@ class Consumer {
 
 template <class Math, Dtype kDtype>
 FP4_DEVICE void consume(const Parameters& in, SharedMemory<typename Math::S> shared) {
-  const uint32_t tasks = count_tasks(in);
-  if (blockIdx.x >= tasks) return;
-  PendingTask task(in, blockIdx.x);
+  int index = first_task(in);
+  if (index < 0) return;
+  PendingTask task(in, index);
   Consumer<Math, kDtype> consumer(in, task.get(in), shared);
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; index < tasks;) {
-    const PendingTask next(in, min(index += gridDim.x, tasks - 1));
+  while (index >= 0) {
+    const PendingTask next(in, max(index -= gridDim.x, 0));
     consumer.multiply_tile(task.get(in), next);
     task = next;
   }
