@@ -7,7 +7,7 @@ from test_contest import MM_SHAPES
 from torch_fp4 import _native
 from torch_fp4._bench.plans import describe_plan
 from torch_fp4._cli import check
-from torch_fp4._native import planner
+from torch_fp4._native import planner, route_mode
 
 MI355X, MI300X = planner.CARDS["mi355x"], planner.CARDS["mi300x"]
 
@@ -28,7 +28,7 @@ def test_small_mxfp4_products_fill_the_card(m, n, k):
 
 
 def test_large_products_convert_x_once():
-    for options in ({}, {"quantize_x": True}, {"x": "packed"}):
+    for options in ({"x": "float16"}, {"quantize_x": True}, {"x": "packed"}):
         chosen = plan("mxfp4", 4096, 4096, 4096, **options)
         assert (chosen["x"], chosen["tokens"], chosen["k_split"]) == ("staged", 128, 1)
 
@@ -45,6 +45,56 @@ def test_large_products_convert_x_once():
 )
 def test_the_scaled_unit_takes_mxfp4_times_mxfp4(format, x, card, unit):
     assert plan(format, 16, 4096, 4096, x=x, card=card)["unit"] == unit
+
+
+@pytest.mark.parametrize("card", [MI355X, MI300X])
+def test_matmul_serves_only_large_products_and_can_be_turned_off(card: planner.Card) -> None:
+    assert plan("nvfp4", 2048, 2048, 2048, card=card)["unit"] == "matmul"
+    for shape in (2047, 8192, 8192), (8192, 2047, 8192), (8192, 8192, 2032):
+        assert plan("nvfp4", *shape, card=card)["unit"] == "bf16"
+    with route_mode.force("off"):
+        assert plan("nvfp4", 2048, 2048, 2048, card=card)["unit"] == "bf16"
+    with planner.force("rows=128"):
+        assert plan("nvfp4", 2048, 2048, 2048, card=card)["unit"] == "bf16"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"x": x} for x in ("float16", "float32", "fp8", "packed")),
+        *({name: True} for name in ("quantize_x", "grouped", "batch_invariant")),
+    ],
+    ids=str,
+)
+def test_matmul_takes_only_dense_bfloat16_even_if_forced(options: dict[str, object]) -> None:
+    assert plan("mxfp4", 4096, 4096, 4096, **options)["unit"] != "matmul"
+    with planner.force("matmul"):
+        assert plan("mxfp4", 4096, 4096, 4096, **options)["unit"] != "matmul"
+
+
+@pytest.mark.parametrize("m", [2048, 5000, 10**6])
+@pytest.mark.parametrize(("n", "k"), [(2048, 2048), (201_088, 2880), (8192, 28672)])
+def test_matmul_has_bounded_scratch_memory(m: int, n: int, k: int) -> None:
+    chosen = plan("mxfp4", m, n, k)
+    assert chosen["unit"] == "matmul"
+    assert max(2 * k, 4 * chosen["tokens"]) * chosen["rows"] <= 64 << 20
+    with planner.force(description := planner.describe("mxfp4", m, n, k, card=MI300X)):
+        assert planner.describe("mxfp4", m, n, k, card=MI300X) == description
+
+
+@pytest.mark.parametrize(
+    ("words", "shape"),
+    [
+        ("matmul", (8, 512, 2**17 + 32)),  # a slab would be too large
+        ("matmul", (2**20, 8, 2048)),  # a chunk of x would need 64-bit indices
+        ("matmul rows=12", (64, 64, 64)),
+        ("matmul rows=0", (64, 64, 64)),
+        ("matmul tokens=65536", (65536, 4096, 4096)),
+    ],
+)
+def test_matmul_cannot_be_forced_beyond_its_limits(words: str, shape: tuple[int, ...]) -> None:
+    with planner.force(words):
+        assert plan("mxfp4", *shape)["unit"] == "bf16"
 
 
 def test_a_description_can_be_forced():

@@ -18,7 +18,10 @@ const char* keep(const Lines& lines) {
 }
 
 std::string describe_on_amd(const PlanQuery& query) try {
-  return query.k == 0 ? "reduce" : describe(choose_plan(query.product(), hip::card_of(query)));
+  const Product p = query.product();
+  if (p.k == 0) return "reduce";
+  if (const std::optional<Slabs> slabs = hip::choose_matmul(p)) return hip::describe(*slabs, p);
+  return describe(choose_plan(p, hip::card_of(query)));
 } catch (const std::exception& error) {
   return error.what();
 }

@@ -65,9 +65,14 @@ hipStream_t stream_of(const Context& context) {
   return static_cast<hipStream_t>(context.stream);
 }
 
-void execute(const Product& p, const Card& card, Scratch& scratch, hipStream_t stream) {
+void execute(const Product& p, const Card& card, const Context& context, hipStream_t stream) {
+  Scratch& scratch = context.scratch;
   if (p.k == 0 || p.slices == 0) return launch_reduce(p, nullptr, 0, stream);
-  if (p.norm) return execute(normalize_x(p, scratch, stream), card, scratch, stream);
+  if (p.norm) return execute(normalize_x(p, scratch, stream), card, context, stream);
+  const bool is_torchs_stream = stream == context.stream;
+  if (const std::optional<Slabs> slabs = is_torchs_stream ? choose_matmul(p) : std::nullopt)
+    return launch_matmul(p, *slabs, scratch, context.matmul, stream);
+
   const Plan plan = choose_plan(p, card);
   const auto launch_gemm = plan.variant.unit == Unit::scaled ? launch_scaled : launch_bf16;
   if (plan.k_split == 1) return launch_gemm(p, plan, Epilogue(p), scratch, stream);
@@ -84,7 +89,7 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
   Device& device = device_of(context);
   const auto main = static_cast<hipStream_t>(context.stream);
   const auto enqueue = [&](const Product& slices, hipStream_t stream) {
-    execute(slices, device.card, context.scratch, stream);
+    execute(slices, device.card, context, stream);
   };
   if (streams == 0) return enqueue(p, main);
   spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, main, enqueue);

@@ -1,10 +1,12 @@
 #include "hip/plan.h"
 
 #include <algorithm>
+#include <charconv>
 #include <limits>
 #include <stdexcept>
 
 #include "core/plan_words.h"
+#include "routes/choice.h"
 
 namespace fp4::hip {
 namespace {
@@ -21,6 +23,11 @@ constexpr double kCacheBytesPerCycle = 48;
 constexpr double kMfmaCycles = 16;
 constexpr double kQuantizeCycles = 300;  // for a fragment
 constexpr double kStoreCycles = 150;     // for 16 by 16 results
+
+// The least m, n and k for torch's matmul. By the cards' nominal rates, the two passes then add at
+// most about a third to its time. Whether it wins sooner has not been measured.
+constexpr int64_t kLeastMatmulSide = 2048;
+constexpr char kMatmulName[] = "matmul";
 
 bool is_w4a4(const Product& p) { return p.quantize_x || p.x.dtype == Dtype::e2m1; }
 
@@ -127,7 +134,41 @@ Plan best_plan(const Product& p, const Card& card, const PlanWords& words) {
   return best;
 }
 
+// Any other x would need a pass of its own. The vendor's order of summation changes with m.
+bool fits_matmul(const Product& p) {
+  const bool rows_are_apart = p.m == 1 || p.x.row_stride >= 2 * p.k;  // or torch would copy x
+  return p.x.dtype == Dtype::bfloat16 && !p.quantize_x && rows_are_apart && !p.grouped &&
+         !p.batch_invariant && p.k <= kLongestSlabRow;
+}
+
+// Lowers `size` to the number in a word that starts with `key`, if that is a multiple of `step`.
+void shrink_to_forced(int& size, std::string_view key, int step, const PlanWords& words) {
+  for (const std::string& word : words) {
+    int asked = 0;
+    if (word.starts_with(key))
+      std::from_chars(word.data() + key.size(), word.data() + word.size(), asked);
+    if (asked > 0 && asked % step == 0) size = std::min(size, asked);
+  }
+}
+
 }  // namespace
+
+std::optional<Slabs> choose_matmul(const Product& p) {
+  if (!fits_matmul(p)) return std::nullopt;
+  const PlanWords words = forced_words();
+  const bool is_wanted =
+      words.empty() ? routes::are_enabled() && std::min({p.m, p.n, p.k}) >= kLeastMatmulSide
+                    : std::ranges::count(words, kMatmulName) > 0;
+  if (!is_wanted) return std::nullopt;
+
+  Slabs slabs = size_slabs(p, kSlabRowStep, 1);
+  shrink_to_forced(slabs.rows, "rows=", kSlabRowStep, words);
+  shrink_to_forced(slabs.tokens, "tokens=", 1, words);
+  // The vendor's library does not promise 64-bit indices.
+  if (slabs.tokens * (p.x.row_stride / 2.0) >= 0x1p31) return std::nullopt;
+  if (!words.empty() && !has_words(describe(slabs, p), words)) return std::nullopt;
+  return slabs;
+}
 
 Plan choose_plan(const Product& p, const Card& card) {
   Plan best = best_plan(p, card, forced_words());
@@ -149,8 +190,14 @@ std::string describe(const Plan& plan) {
          " blocks=" + std::to_string(plan.blocks);
 }
 
+std::string describe(const Slabs& slabs, const Product& p) {
+  return std::string(kMatmulName) + " rows=" + std::to_string(slabs.rows) +
+         " tokens=" + std::to_string(slabs.tokens) +
+         " blocks=" + std::to_string(slabs.count_chunks(p));
+}
+
 std::vector<std::string> list_kernels(const Card& card) {
-  std::vector<std::string> names;
+  std::vector<std::string> names = {kMatmulName};
   for (const Variant& variant : kVariants)
     if (has_unit(card, variant.unit)) names.push_back(name_of(variant));
   return names;

@@ -1,11 +1,13 @@
-// Chooses the instance of gemm/kernel.h, and the split-K factor, for a GEMM. This is host code that
-// needs no GPU.
+// Chooses torch's matmul for a GEMM, or else the instance of gemm/kernel.h and the split-K factor.
+// This is host code that needs no GPU.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/plan_query.h"
+#include "core/slabs.h"
 
 namespace fp4::hip {
 
@@ -98,6 +100,17 @@ struct Plan {
 // or among all if none of those can serve. The product has weights: k > 0 and slices > 0.
 Plan choose_plan(const Product& p, const Card& card);
 
+// Whole fours for the epilogue, and aligned rows of sums for the vendor's library.
+constexpr int kSlabRowStep = 8;
+
+// The slabs, if the product goes to torch's matmul and so needs no `Plan`. It has weights. Forcing
+// the word "matmul" takes it there at any size, and "rows=" and "tokens=" then ask for smaller
+// slabs.
+std::optional<Slabs> choose_matmul(const Product& p);
+
+// For example "matmul rows=8192 tokens=2048 blocks=2", where blocks counts the calls to torch.
+std::string describe(const Slabs& slabs, const Product& p);
+
 // For example "scaled x=bfloat16 rows=64 tokens=16".
 std::string name_of(const Variant& variant);
 
@@ -108,7 +121,7 @@ constexpr bool has_unit(const Card& card, Unit unit) {
   return unit == Unit::bf16 || card.gfx == 950;
 }
 
-// The name of each variant that the card can run.
+// "matmul", and then the name of each variant that the card can run.
 std::vector<std::string> list_kernels(const Card& card);
 
 }  // namespace fp4::hip

@@ -5,6 +5,7 @@
 // Work on a side stream that was not joined is therefore never done.
 #include <hip/hip_runtime.h>
 
+#include <bit>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -82,13 +83,41 @@ struct PoisonedScratch final : Scratch {
   Scratch& source;
 };
 
+int matmul_calls = 0;
+
+// torch has no bfloat16 matmul with float32 output on the CPU, and it would not wait its turn on
+// the model's stream.
+struct StreamMatmul final : Matmul {
+  explicit StreamMatmul(Stream& stream) : stream(stream) {}
+
+  void multiply(const Operand& x, const void* w, float* sums, int64_t m, int64_t n,
+                int64_t k) override {
+    const auto value = [](const void* bfloat16s, int64_t index) {
+      return std::bit_cast<float>(uint32_t(static_cast<const uint16_t*>(bfloat16s)[index]) << 16);
+    };
+    ++matmul_calls;
+    enqueue(&stream, [=] {
+      for (int64_t token = 0; token < m; ++token) {
+        for (int64_t row = 0; row < n; ++row) {
+          float sum = 0;
+          for (int64_t i = 0; i < k; ++i) sum += value(x.row(0, token), i) * value(w, row * k + i);
+          sums[token * n + row] = sum;
+        }
+      }
+    });
+  }
+
+  Stream& stream;
+};
+
 template <class Call>
 void run_on_model(const Context& context, Call call) {
   static std::mutex one_workgroup;
   const std::lock_guard lock(one_workgroup);
   PoisonedScratch scratch(context.scratch);
   Stream main;
-  call(hip::Context{0, &main, scratch});
+  StreamMatmul matmul(main);
+  call(hip::Context{0, &main, scratch, matmul});
   main.run_until(main.enqueued);
 }
 
@@ -111,6 +140,7 @@ void dequantize(const Dequantization& problem, const Context& context) {
 
 #pragma GCC visibility push(default)
 extern "C" void torch_fp4_model_use_streams(int count) { side_streams = count; }
+extern "C" int torch_fp4_model_matmul_calls() { return matmul_calls; }
 extern "C" int torch_fp4_model_gfx() { return kGfx; }
 #pragma GCC visibility pop
 
