@@ -88,11 +88,9 @@ void Call::multiply(const Operand& x, const void* w, float* sums, int64_t m, int
           "view scratch memory");
     return StableIValue(handle);
   };
-  const int32_t dtype =
-      x.dtype == Dtype::float16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
-  const int32_t float32 = aoti_torch_dtype_float32();
-  StableIValue stack[] = {matrix(x.data, dtype, {m, k}, {m > 1 ? x.row_stride / 2 : k, 1}),
-                          matrix(w, dtype, {k, n}, {1, k}), StableIValue(float32),
+  const int32_t bfloat16 = aoti_torch_dtype_bfloat16(), float32 = aoti_torch_dtype_float32();
+  StableIValue stack[] = {matrix(x.data, bfloat16, {m, k}, {m > 1 ? x.row_stride / 2 : k, 1}),
+                          matrix(w, bfloat16, {k, n}, {1, k}), StableIValue(float32),
                           matrix(sums, float32, {m, n}, {n, 1})};
   check(torch_call_dispatcher("aten::mm", "dtype_out", stack, kTorchAbi), "multiply a slab");
   aoti_torch_delete_tensor_object(AtenTensorHandle(stack[0]));

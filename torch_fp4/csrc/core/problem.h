@@ -176,8 +176,7 @@ class Scratch {
 // torch's matmul, on the problem's device and stream.
 class Matmul {
  public:
-  // sums[m, n] = x[m, k] * w[n, k], summed in float32. x and w are both bfloat16 or both float16.
-  // Only x's rows may be apart.
+  // sums[m, n] = x[m, k] * w[n, k], summed in float32. x and w are bfloat16. Only x's rows may be apart.
   virtual void multiply(const Operand& x, const void* w, float* sums, int64_t m, int64_t n,
                         int64_t k) = 0;
 

@@ -74,8 +74,7 @@ Queue queue_of(const Context& context) {
   return {id, open_device(context.device).card, static_cast<cudaStream_t>(context.stream)};
 }
 
-void execute(Product p, const Plan& plan, const Context& context, const Queue& queue) {
-  Scratch& scratch = context.scratch;
+void execute(Product p, const Plan& plan, Scratch& scratch, Matmul& matmul, const Queue& queue) {
   if (p.norm && !applies_norm(p, plan)) p = normalize_x(p, scratch, queue);
   if (plan.w_pass) p = align_operands(p, scratch, queue);
   switch (plan.kernel) {
@@ -88,7 +87,7 @@ void execute(Product p, const Plan& plan, const Context& context, const Queue& q
     case Kernel::mma_async:
       return launch_mma_async(p, plan, scratch, queue);
     case Kernel::matmul:
-      return launch_matmul(p, plan, scratch, context.matmul, queue);
+      return launch_matmul(p, plan, scratch, matmul, queue);
 #ifdef FP4_WITH_SM90
     case Kernel::skinny:
       return launch_skinny(p, plan, queue);
@@ -124,30 +123,31 @@ Product reachable_rows(Product p, cudaStream_t stream) {
 
 void multiply(const Product& p, int64_t streams, const Context& context) {
   const Queue queue = queue_of(context);
-  const auto enqueue = [&](const Product& part, cudaStream_t stream) {
+  const auto enqueue = [&](const Product& part, cudaStream_t stream, Scratch& scratch) {
     const bool is_aside = stream != queue.stream;
     // GEMVs that each filled the card would run in turn, with nothing to hide their ends.
     Card share = queue.card;
     if (is_aside && p.m == 1 && !p.batch_invariant)
       share.sm_count = std::max<int>(share.sm_count / std::min({streams, p.slices, kMaxSideStreams}), 1);
     const Plan plan = *choose_plan(part, share, !is_aside);
-    execute(part, plan, context, {queue.context, queue.card, stream});
+    execute(part, plan, scratch, context.matmul, {queue.context, queue.card, stream});
   };
   if (p.grouped) {
     if (const Product rest = reachable_rows(p, queue.stream); rest.m > 0)
-      enqueue(rest, queue.stream);
+      enqueue(rest, queue.stream, context.scratch);
     return;
   }
   const auto enqueue_each_slice = [&] {
-    for (int64_t slice = 0; slice < p.slices; ++slice) enqueue(slice_of(p, slice), queue.stream);
+    SliceScratch scratch(context.scratch);
+    for (int64_t slice = 0; slice < p.slices; ++slice) enqueue(slice_of(p, slice), queue.stream, scratch.for_next_slice());
   };
   // Some slices may be aligned, and must get the kernel that they would get alone.
   if (streams == 0 && p.batch_invariant && !has_whole_pieces(p)) return enqueue_each_slice();
-  if (streams == 0) return enqueue(p, queue.stream);
+  if (streams == 0) return enqueue(p, queue.stream, context.scratch);
   // Side streams belong to the primary context, and would escape another's share of the card.
   if (!is_in_primary_context(context.device, queue.stream)) return enqueue_each_slice();
   spread_slices(p, std::min(streams, kMaxSideStreams), open_device(context.device).side_streams,
-                queue.stream, enqueue);
+                queue.stream, context.scratch, enqueue);
 }
 
 void quantize(const Quantization& problem, const Context& context) {
@@ -165,7 +165,7 @@ void attend(const Attention& problem, const Context& context) {
 bool multiply_fp8_weights(const Product& p, const Context& context) {
   const Queue queue = queue_of(context);
   const std::optional<Plan> plan = choose_plan(p, queue.card);
-  if (plan) execute(p, *plan, context, queue);
+  if (plan) execute(p, *plan, context.scratch, context.matmul, queue);
   return plan.has_value();
 }
 

@@ -1,10 +1,11 @@
 // The route through torch's matmul, for many tokens where no kernel of ours keeps up with it.
 //
-// Shapes: any dense product.
+// Shapes: any dense product, except NVFP4 with float16 x.
 // Layout: a slab of weight rows is expanded into scratch memory, exactly and without its global
 //   scales. torch writes float32 sums, and finish.cu runs the epilogue on them. The bfloat16 parts
 //   of wider x are multiplied in turn.
-// Work split: slabs of rows, and within each, chunks of tokens. Both bound the scratch memory.
+// Work split: slabs of rows, and within each, chunks of tokens. They bound the scratch memory
+//   of the weights and of the sums.
 // Limit: the tensor cores. The two passes add the time to move 2.5 bytes for each weight and 6 for
 //   each result.
 #include "cuda/common/activations.cuh"
@@ -17,7 +18,7 @@ namespace {
 constexpr int kThreads = 128, kWordsInFlight = 4;
 
 // The rows are in the kernels' order, with a gate next to its up. Past n they repeat the last.
-template <Format kFormat, Dtype kType>
+template <Format kFormat>
 __global__ void __launch_bounds__(kThreads)
     expand_kernel(const __grid_constant__ Product p, Corner corner, uint4* slab) {
   let_next_kernel_start();
@@ -34,11 +35,10 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kWordsInFlight; ++i) {
     Pair pairs[4];
-    decode_word<kType>(codes[i], broadcast_half(decode_weight_scales<kFormat, kType>(scales[i]), 0),
-                       pairs);
-    const Pair correction = round_two<kType>(kSumCorrection<kFormat>, kSumCorrection<kFormat>);
+    decode_word(codes[i], broadcast_half(decode_scales<kFormat>(scales[i]), 0), pairs);
+    const Pair correction = round_two<Dtype::bfloat16>(kSumCorrection<kFormat>, kSumCorrection<kFormat>);
 #pragma unroll
-    for (Pair& pair : pairs) pair = multiply_pairs<kType>(pair, correction);
+    for (Pair& pair : pairs) pair = multiply_pairs(pair, correction);
     if (first + i * kThreads < words)
       slab[int64_t(blockIdx.x) * words + first + i * kThreads] = to_memory_order(pairs);
   }
@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kThreads)
 
 void expand(const Product& p, const Corner& corner, int64_t rows, void* slab, const Queue& queue) {
   const Grid grid = {dim3(rows, ceil_div(p.k, 8 * kThreads * kWordsInFlight)), kThreads};
-  with_operand_types(p, [&](auto format, auto type) {
-    launch<expand_kernel<format(), type()>>(queue, grid, p, corner, static_cast<uint4*>(slab));
+  with_format(p.format, [&](auto format) {
+    launch<expand_kernel<format()>>(queue, grid, p, corner, static_cast<uint4*>(slab));
   });
 }
 

@@ -88,11 +88,11 @@ void execute(const Product& p, const Card& card, const Context& context, hipStre
 void multiply(const Product& p, int64_t streams, const Context& context) {
   Device& device = device_of(context);
   const auto main = static_cast<hipStream_t>(context.stream);
-  const auto enqueue = [&](const Product& slices, hipStream_t stream) {
-    execute(slices, device.card, context, stream);
+  const auto enqueue = [&](const Product& slices, hipStream_t stream, Scratch& scratch) {
+    execute(slices, device.card, {context.device, context.stream, scratch, context.matmul}, stream);
   };
-  if (streams == 0) return enqueue(p, main);
-  spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, main, enqueue);
+  if (streams == 0) return enqueue(p, main, context.scratch);
+  spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, main, context.scratch, enqueue);
 }
 
 void quantize(const Quantization& problem, const Context& context) {

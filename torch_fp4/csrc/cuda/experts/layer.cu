@@ -76,7 +76,7 @@ void run_chunk(const ExpertLayer& layer, const ExpertsPlan& plan, const Workspac
   } else {
 #ifdef FP4_WITH_SM90
     for (const Projection* projection : {&gate_up, &down}) {
-      plan.kernel == ExpertsKernel::lossy
+      plan.kernel == ExpertsKernel::lossy && projection->p.k <= kLongestFp8Chain
           ? launch_experts_lossy(*projection, workspace.fp8_pass, queue)
           : launch_experts_wgmma(*projection, queue);
     }

@@ -47,7 +47,7 @@ int chunk_tokens(const ExpertLayer& layer, bool uses_fp8) {
 bool suits_fp8(const ExpertLayer& layer, const Card& card) {
   const auto [shorter, longer] = std::minmax(layer.gate_up.k, layer.down.k);
   if (!layer.allows_fp8 || layer.batch_invariant || !card.has_wgmma() ||
-      layer.x.dtype != Dtype::bfloat16 || longer > kLongestFp8Chain ||
+      layer.x.dtype != Dtype::bfloat16 || shorter > kLongestFp8Chain ||
       layer.experts() * std::max(layer.gate_up.n, layer.down.n) > kMostFp8Rows)
     return false;
   const double mean_tokens = double(chunk_tokens(layer, true)) * layer.top_k / layer.experts();

@@ -124,6 +124,12 @@ constexpr int async_slots(Tile tile, Dtype weights) {
 // With FP8 weights, not even two stages of the largest tile fit.
 constexpr bool async_takes(Tile tile, Dtype weights) { return async_slots(tile, weights) > 1; }
 
+// How many tokens it takes at a time, if each result has several partial sums in scratch memory.
+constexpr int64_t async_chunk_tokens(const Product& p, int partial_sums) {
+  constexpr int64_t kMostBytes = 256 << 20, kStep = 128;
+  return kMostBytes / (sizeof(float) * partial_sums * p.slices * p.n) / kStep * kStep;
+}
+
 constexpr int kTinyMaxWarps = 16;
 // Warps along k come in fours, which gives each result's row and pair of tokens a thread.
 constexpr int kTinyStretchStep = 4;
@@ -173,8 +179,12 @@ constexpr int64_t fp8_pass_bytes(const Product& p, int64_t tokens) {
          p.slices * round_up(p.n, 2) * (1 + sizeof(float));
 }
 
-// They drop the low bits of each term that is added, so `wgmma_lossy` sums no more than this.
-constexpr int kLongestFp8Chain = 32768;
+// Those tensor cores cut each product off 13 bits below the accumulator's leading one. Over this
+// much of k, products of one sign lose about as much that way as a rounding to E4M3 can.
+constexpr int kLongestFp8Chain = 4096;
+
+// Whether `wgmma_lossy` has the registers to carry a sum from one such chain to the next.
+constexpr bool carries_fp8_chains(Tile tile, bool grouped) { return tile.rows <= 128 && !grouped; }
 
 // The partial sums must fit in the ring.
 constexpr int wgmma_max_split(Tile tile) { return tile.rows <= 128 && tile.tokens <= 64 ? 8 : 4; }

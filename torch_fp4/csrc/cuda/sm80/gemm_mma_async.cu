@@ -91,7 +91,7 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
   const bool has_tiles = Weights::kStored == Dtype::e4m3 && in.p.w_tile_scales.data;
   StageCopier<S> copier(in.p, in.strides, work);
   copier.prefetch();
-  if (in.ahead) copier.prefetch_ahead(2);
+  if (S::kTokens <= 32 && in.ahead) copier.prefetch_ahead(2);
   TileUnits units(in.p, S::own_row());
   wait_for_previous_kernel();
 
@@ -114,7 +114,7 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
     __syncthreads();
     copier.copy_next(ring[(slot ? slot : S::kSlots) - 1]);
 
-    if (in.ahead && (stage - work.first_stage) % 8 == in.ahead - 1) copier.prefetch_ahead(10 - in.ahead - S::kSlots + 1);
+    if (S::kTokens <= 32 && in.ahead && (stage - work.first_stage) % 8 == in.ahead - 1) copier.prefetch_ahead(10 - in.ahead - S::kSlots + 1);
     Piece<S> rows[2 * S::kRowTiles];
 #pragma unroll
     for (int i = 0; i < 2 * S::kRowTiles; ++i) {
@@ -133,16 +133,16 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
 }
 
 template <class S>
-FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, const Sums<S>& sums) {
+FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, int row, const Sums<S>& sums) {
   const int first_token = work.first_token + lane() % 4 * 2;
-  float* first = in.sums.at(in.terms.remainder(blockIdx.z), work.slice, first_token) + S::own_row();
+  float* first = in.sums.at(in.terms.remainder(blockIdx.z), work.slice, first_token) + row;
 #pragma unroll
   for (int j = 0; j < 2 * S::kTokenTiles; ++j) {
     const int token = j / 2 * 8 + j % 2;
 #pragma unroll
     for (int i = 0; i < S::kRowTiles; ++i) {
       const float (&fragment)[4] = sums[i][j / 2];
-      if (first_token + token < in.sums.tokens && S::own_row() + 16 * i < in.sums.row_length)
+      if (first_token + token < in.sums.tokens && row + 16 * i < in.sums.row_length)
         *reinterpret_cast<float2*>(first + token * in.sums.row_length + 16 * i) = {
             fragment[j % 2], fragment[2 + j % 2]};
     }
@@ -151,8 +151,8 @@ FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, const
 
 // One epilogue serves the tiles of rows in turn, to keep the code short.
 template <class S>
-FP4_DEVICE void store_results(const Product& p, const Work& work, Sums<S>& sums) {
-  FragmentStore<true> next(p, {work.slice, work.first_token, work.end_token}, S::own_row(), 1);
+FP4_DEVICE void store_results(const Product& p, const Work& work, int row, Sums<S>& sums) {
+  FragmentStore<true> next(p, {work.slice, work.first_token, work.end_token}, row, 1);
 #pragma unroll 1
   for (int i = 0; i < S::kRowTiles; ++i) {
     const FragmentStore<true> store = next;
@@ -187,8 +187,10 @@ __global__ void __launch_bounds__(S::kThreads, 2)
 
   Sums<S> sums = {};
   accumulate<Weights, S>(in, work, sums);
-  if (in.sums.data) return write_partial_sums<S>(in, work, sums);
-  store_results<S>(p, work, sums);
+  // Opaque, or the epilogue's addresses would take registers throughout the main loop.
+  const int row = materialize(S::own_row());
+  if (in.sums.data) return write_partial_sums<S>(in, work, row, sums);
+  store_results<S>(p, work, row, sums);
 }
 
 template <class Weights>
@@ -205,6 +207,13 @@ void launch_tile(const Parameters& in, const Plan& plan, const Queue& queue) {
   });
 }
 
+void launch_weights(const Parameters& in, const Plan& plan, const Queue& queue) {
+  if (has_fp8_weights(in.p)) return launch_tile<Fp8Weights>(in, plan, queue);
+  with_operand_types(in.p, [&](auto format, auto type) {
+    launch_tile<Fp4Weights<format(), type()>>(in, plan, queue);
+  });
+}
+
 }  // namespace
 }  // namespace fp4::cuda::async
 
@@ -213,21 +222,14 @@ void fp4::cuda::launch_mma_async(const Product& given, const Plan& plan, Scratch
   using namespace async;
   const Product p = plan.x_pass ? widen_x(given, scratch, queue) : given;
   const int parts = x_parts(given), terms = parts * plan.k_split;
-  PartialSums sums = {nullptr, terms, p.slices, p.m, round_up(p.n, kFinishColumns)};
+  const int64_t chunk = terms > 1 ? std::min(async_chunk_tokens(p, terms), p.m) : p.m;
+  PartialSums sums = {nullptr, terms, p.slices, chunk, round_up(p.n, kFinishColumns)};
   if (terms > 1) sums.data = static_cast<float*>(scratch.allocate(sums.bytes()));
-  const Parameters in = {Divisor(plan.k_split),
-                         Divisor(terms),
-                         int(ceil_div(p.k, kStageK)),
-knob("FP4_AHEAD", 0),
-                         Strides(p),
-                         sums,
-                         p};
-  if (has_fp8_weights(p)) {
-    launch_tile<Fp8Weights>(in, plan, queue);
-  } else {
-    with_operand_types(p, [&](auto format, auto type) {
-      launch_tile<Fp4Weights<format(), type()>>(in, plan, queue);
-    });
+  Parameters in = {Divisor(plan.k_split), Divisor(terms), int(ceil_div(p.k, kStageK)), knob("FP4_AHEAD", 0), Strides(p), sums, p};
+  for (Corner at; at.token < p.m; at.token += chunk) {
+    in.p.x.data = p.x.row(0, at.token);
+    in.p.m = in.sums.tokens = std::min(p.m - at.token, chunk);
+    launch_weights(in, plan, queue);
+    if (sums.data) launch_finish(p, in.sums, at, queue);
   }
-  if (sums.data) launch_finish(p, sums, {}, queue);
 }

@@ -11,8 +11,9 @@ struct Fp8Arguments {
   const uint8_t* tops;  // [slices, n rounded up to 2], in the kernels' order of rows
 };
 
-// Those tensor cores keep only about 14 bits of an accumulator. Unless kInterval is zero, the main
-// loop adds it to a float32 total after that many stages.
+// Those tensor cores keep only about 14 bits of an accumulator. So the main loop adds it to a
+// float32 total every kInterval stages. With no interval it makes do with longer chains, in half
+// the registers.
 template <Format kFormat, Operands kTypes, int kInterval, class TileShape>
 class Fp8Math {
  public:
@@ -32,8 +33,10 @@ class Fp8Math {
   template <int kFragments>
   FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring, float (&sums)[kFragments][4]) {
     rows_[0] = RowTables<kFormat>(tops_ & 0xFF), rows_[1] = RowTables<kFormat>(tops_ >> 8);
-    if constexpr (kInterval == 0) {
+    if constexpr (kInterval == 0 && !carries_fp8_chains({S::kRows, S::kTokens}, S::kGrouped)) {
       multiply_stages<kTypes, 2, false>(ring, work.first_stage, work.end_stage, *this, sums);
+    } else if constexpr (kInterval == 0) {
+      multiply_chains(work, ring, sums);
     } else {
       // Warpgroups pause at different times, so that the tensor cores always have work.
       int length = warp_uniform(kInterval >> threadIdx.x / kGroupThreads);
@@ -68,6 +71,29 @@ class Fp8Math {
   }
 
  private:
+  // The total of the chains before the last is kept in bfloat16, whose rounding is small beside
+  // that of the operands.
+  template <int kFragments>
+  FP4_DEVICE void multiply_chains(const Work& work, RingReader<S>& ring,
+                                  float (&sums)[kFragments][4]) {
+    constexpr int kStages = kLongestFp8Chain / kWgmmaStageK;
+    __nv_bfloat162 totals[2 * kFragments] = {};
+#pragma unroll 1
+    for (int first = work.first_stage;; first += kStages) {
+      const int end = min(first + kStages, work.end_stage);
+      __builtin_assume(first < end);
+      multiply_stages<kTypes, 2, true>(ring, first, end, *this, sums);
+      if (end == work.end_stage) break;
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i)
+        totals[i] += __floats2bfloat162_rn(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+    }
+    if (work.end_stage - work.first_stage <= kStages) return;
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i)
+      sums[i / 4][i % 4] += i % 2 ? __high2float(totals[i / 2]) : __low2float(totals[i / 2]);
+  }
+
   ScaleStream<kFormat, S> stream_;
   uint32_t tops_ = 0;
   RowTables<kFormat> rows_[2];

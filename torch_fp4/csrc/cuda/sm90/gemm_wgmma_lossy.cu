@@ -2,8 +2,8 @@
 //
 // Shapes: dense or grouped, with k a multiple of 32. It is meant for many tokens.
 // Layout: a first pass rounds x to E4M3 (fp8_pass.cu). Weights are unpacked to FP8 in registers
-//   (fp8_tables.cuh). The sums stay in the tensor cores' short accumulators, which leaves the
-//   registers for a tile twice as wide as gemm_wgmma_fp8.cu's.
+//   (fp8_tables.cuh). The sums stay in the tensor cores' short accumulators for 4096 of k at a
+//   time, which leaves the registers for a tile twice as wide as gemm_wgmma_fp8.cu's.
 // Work split: see pipeline.cuh.
 // Limit: the FP8 tensor cores, and the power that they draw.
 #include "cuda/kernels.cuh"

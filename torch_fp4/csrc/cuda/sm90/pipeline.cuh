@@ -104,10 +104,12 @@ FP4_DEVICE void multiply_tile(const Parameters<typename Math::Arguments>& in, co
   }
   Math math(in.p, in.math, work);
   const int row = work.first_row + S::own_row();
+  float sums[kStrips * S::kStripTokens / 8][4] = {};
+  // The rows' scales and biases load during the main loop, where it has registers for them.
+  if (S::kFillsRegisters) math.accumulate(work, ring, sums);
   const FragmentStore<S::kScalesTokens> store(
       in.p, work.group, row < work.first_own_row ? int(in.p.n) : row, Math::kCorrection);
-  float sums[kStrips * S::kStripTokens / 8][4] = {};
-  math.accumulate(work, ring, sums);
+  if (!S::kFillsRegisters) math.accumulate(work, ring, sums);
 
   const int parts_log2 = S::kTakesParts ? in.schedule.parts_log2 : 0;
   const int count = fold_parts(sums, parts_log2);

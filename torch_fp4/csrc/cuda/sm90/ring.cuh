@@ -72,6 +72,7 @@ struct Shape {
 
   // The producer's warpgroup hands most of its registers to the consumers.
   static constexpr int kProducerRegisters = kKernel == Kernel::wgmma_fp8 ? 24 : 32;
+  static constexpr bool kFillsRegisters = kKernel == Kernel::wgmma_lossy && kTokens == 256 && !kGrouped;
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
       std::min((kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8, 240);

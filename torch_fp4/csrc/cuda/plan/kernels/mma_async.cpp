@@ -4,12 +4,11 @@
 namespace fp4::cuda {
 namespace {
 
-constexpr int64_t kMostSumBytes = 1 << 28;
-
-// By shared memory and registers.
+// By shared memory, and by the registers that ptxas gives a tile of that size.
 int resident_blocks(const Product& p, Tile tile, const Card& card) {
   const int bytes = async_slots(tile, p.w.dtype) * async_stage_bytes(tile, p.w.dtype) + 1024;
-  return std::min(card.architecture.shared_kb * 1024 / bytes, tile.rows * tile.tokens > 4096 ? 2 : tile.rows > 64 ? 3 : 5);
+  const int by_registers = tile.rows * tile.tokens > 4096 ? 2 : tile.rows > 64 ? 3 : 5;
+  return std::min(card.architecture.shared_kb * 1024 / bytes, by_registers);
 }
 
 void offer_plans(const Search& search) {
@@ -18,8 +17,8 @@ void offer_plans(const Search& search) {
   if (!is_plain(p) || p.x.row_stride >= kLargest || (p.grouped && parts > 1)) return;
   if (!has_scales_in_words(p)) return;
   // On Hopper the wgmma kernels are faster at all that they serve.
-  const bool has_wgmma = has_fp8_weights(p) ? parts == 1 && tma_reads_x(p) : true;
-  if (search.card.has_wgmma() && has_wgmma && tma_reads_w(p) && !search.thorough) return;
+  const bool wgmma_serves = tma_reads_w(p) && (!has_fp8_weights(p) || (parts == 1 && tma_reads_x(p)));
+  if (search.card.has_wgmma() && wgmma_serves && !search.thorough) return;
   const int64_t stages = ceil_div(p.k, kMmaWarpK);
   for (Tile tile : kAsyncTiles) {
     const int64_t row_tiles = ceil_div(p.n, tile.rows);
@@ -29,7 +28,7 @@ void offer_plans(const Search& search) {
     for (int split : {1, 2, 3, 4, 6, 8, 12, 16}) {
       const int terms = split * parts;
       if (split > 1 && (p.grouped || split > stages || tiles * (split - 1) >= 2 * slots)) break;
-      if (terms > 1 && 4.0 * terms * p.slices * p.m * p.n > kMostSumBytes) break;
+      if (terms > 1 && async_chunk_tokens(p, terms) == 0) break;
       if (std::max(row_tiles, slices_of_x(p) * terms) > kMaxGridSide) break;
       if (p.k <= int64_t(kLongestChain) * split)
         search.offer({Kernel::mma_async, tile, split, tiles * split, !is_direct(source_of(p))});

@@ -6,10 +6,9 @@ namespace {
 
 bool has_x_pass(Kernel kernel) { return kernel == Kernel::wgmma || uses_fp8_cores(kernel); }
 
-int64_t longest_chain(Kernel kernel) {
-  return kernel == Kernel::wgmma_fp8     ? kLargest
-         : kernel == Kernel::wgmma_lossy ? kLongestFp8Chain
-                                         : kLongestChain;
+int64_t longest_chain(const Product& p, Kernel kernel, Tile tile) {
+  if (kernel == Kernel::wgmma_lossy && !carries_fp8_chains(tile, p.grouped)) return kLongestFp8Chain;
+  return kernel == Kernel::wgmma_fp8 ? kLargest : kLongestChain;
 }
 
 // What fills the card when tokens are few.
@@ -31,7 +30,7 @@ void offer_dense(const Search& search, Kernel kernel, Tile tile) {
   if (tiles >= kLargest || (p.batch_invariant && teams > 1)) return;
 
   const auto offer = [&](int split, int64_t blocks, bool share_x) {
-    if (p.k <= longest_chain(kernel) * split * teams)
+    if (p.k <= longest_chain(p, kernel, tile) * split * teams)
       search.offer({kernel, tile, split, blocks, has_x_pass(kernel), share_x});
   };
   if (p.batch_invariant) {
@@ -56,7 +55,7 @@ void offer_grouped(const Search& search, Kernel kernel, Tile tile) {
   // With parts, a tile starts at a multiple of eight tokens, which may cost a group one more.
   const int64_t tiles =
       ceil_div(p.n, tile.rows) * most_token_tiles(p, tile.tokens / wgmma_parts(p, kernel));
-  if (p.k > longest_chain(kernel) || 2 * tiles >= kLargest) return;
+  if (p.k > longest_chain(p, kernel, tile) || 2 * tiles >= kLargest) return;
   const int64_t blocks = std::min<int64_t>(tiles, search.card.sm_count);
   search.offer({kernel, tile, 1, blocks, has_x_pass(kernel)});
 }
