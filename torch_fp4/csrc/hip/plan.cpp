@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "core/plan_words.h"
-#include "routes/choice.h"
+#include "core/route_switch.h"
 
 namespace fp4::hip {
 namespace {

@@ -1,7 +1,6 @@
 #include "routes/choice.h"
 
 #include <algorithm>
-#include <atomic>
 
 namespace fp4::routes {
 namespace {
@@ -10,8 +9,6 @@ namespace {
 constexpr int64_t kDecodeM = 32;
 // Our scaled MFMA kernels are laid out for this much. Beyond it aiter's assembly has the edge.
 constexpr int64_t kOwnMfmaM = 256;
-
-std::atomic<bool> enabled{true};
 
 bool scaled_mm_serves(const Candidate& p, Offers offers) {
   if (p.shuffled_w || p.k % 32 != 0 || p.n % 16 != 0) return false;
@@ -29,12 +26,6 @@ bool aiter_serves(const Candidate& p, Offers offers) {
 }
 
 }  // namespace
-
-bool are_enabled() { return enabled.load(std::memory_order_relaxed); }
-
-extern "C" __attribute__((visibility("default"))) void torch_fp4_enable_routes(int on) {
-  enabled = on;
-}
 
 Route choose(const Candidate& p, Offers offers) {
   // Neither library promises 64-bit indices.

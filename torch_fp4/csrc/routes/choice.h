@@ -23,9 +23,6 @@ struct Candidate {
   bool bare_bfloat16;  // the result is bfloat16, with no global scale and no bias
 };
 
-// False under TORCH_FP4_ROUTES=off. The planners ask before they offer torch's matmul.
-bool are_enabled();
-
 Route choose(const Candidate& product, Offers offers);
 
 }  // namespace fp4::routes

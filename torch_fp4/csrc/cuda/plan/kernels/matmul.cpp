@@ -1,7 +1,7 @@
 // Plans of gemm_matmul.cu. The tile is a slab of weight rows by a chunk of tokens.
+#include "core/route_switch.h"
 #include "core/slabs.h"
 #include "cuda/plan/estimate.h"
-#include "routes/choice.h"
 
 namespace fp4::cuda {
 namespace {
