@@ -68,7 +68,9 @@ def grouped_and_gated(kernel: str, formats: Sequence[str]) -> Iterator[Product]:
     m, vary = first.m, dataclasses.replace
     yield kernel, vary(first, m=m + 3, n=first.n - 1, group_sizes=(m, 0, 1))
     # A gate follows either the main loop or the sum over a split, so the tiles take turns.
-    split = f" k_split={3 if formats == FORMATS else 1}" if kernel.startswith(("wgmma", "mma_")) else ""
+    split = (
+        f" k_split={3 if formats == FORMATS else 1}" if kernel.startswith(("wgmma", "mma_")) else ""
+    )
     yield kernel + split, vary(first, gate="halves")
     yield kernel, vary(second, m=m + 3, group_sizes=(1, 0, m), gate="gpt-oss")
     yield kernel + split, vary(second, n=second.n - 1, residual="bfloat16")
@@ -89,7 +91,7 @@ def products(card: planner.Card) -> Iterator[Product]:
     yield "matmul", Case("nvfp4", 5, 21, K - 16, 2)
     yield "w_pass=1", Case("mxfp4", 5, 48, 192, w_layout="aiter", w_scale_layout="aiter")
     for k in (K, 16384 + K):  # a row that the first pass keeps in registers, and one that it cannot
-        yield "wgmma_lossy", Case("nvfp4", 3, 21, k, norm="plain", precision="fp8")
+        yield "wgmma_lossy k_split=1", Case("nvfp4", 3, 21, k, norm="plain", precision="fp8")
     yield "", Case("mxfp4", 5, 48, 192, quantize_x=True, w_layout="aiter", w_scale_layout="aiter")
     yield "", Case("mxfp4", 5, 21, 0, bias="row")
     yield "tiny", Case("nvfp4", 3, 21, K)

@@ -231,7 +231,9 @@ def test_mma_quantises_in_its_launch_or_before(format, x):
     check_all(["mma x_pass=0", "mma x_pass=1"], [Case(format, 21, 70, k, 2, x, quantize_x=True)])
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("mma", "matmul")])
+@pytest.mark.parametrize(
+    "family", [family for family in FAMILIES if family not in ("mma", "matmul")]
+)
 def test_a_pass_aligns_the_operands(family):
     """Rows of half a piece, and shuffled codes."""
     require(family)
@@ -324,7 +326,9 @@ def test_fp8_keeps_blocks_far_below_the_largest():
         assert_equal(operands.run().double(), operands.expected)
 
 
-ROUNDING_FAMILIES = [family for family in FAMILIES if family not in ("skinny", "wgmma_direct", "wgmma_lossy")]
+ROUNDING_FAMILIES = [
+    family for family in FAMILIES if family not in ("skinny", "wgmma_direct", "wgmma_lossy")
+]
 
 
 def read_back(family, rows):

@@ -54,7 +54,7 @@ def test_blackwell_converts_in_hardware(architecture):
     require(architecture)
     assert "F2FP.SATFINITE.E2M1" in code_of(architecture, r"\dquantize_kernel")
     # NVFP4 times packed x.
-    assert "F2FP.F16.E2M1" in code_of(architecture, r"gemv_kernel.*FormatE0E.*SourceE1E")
+    assert "F2FP.F16.E2M1" in code_of(architecture, r"gemv_kernel.*FormatE0E.*SourceE2E")
 
 
 @pytest.mark.parametrize(
@@ -62,10 +62,11 @@ def test_blackwell_converts_in_hardware(architecture):
     [
         ("UnpackingMath", "HGMMA"),
         ("Fp8Math", "QGMMA"),
+        ("Fp8Math.*FormatE0E.*Li128ELi256ELb0E", "QGMMA"),
         ("Li128ELi256ELb1E", "HGMMA"),
         ("Li192ELi128ELb1E", "HGMMA"),
     ],
-    ids=["bfloat16", "fp8", "grouped-direct", "grouped"],
+    ids=["bfloat16", "fp8", "fp8-chains", "grouped-direct", "grouped"],
 )
 def test_hopper_keeps_wgmmas_in_flight(math, instruction):
     """Where it cannot prove the registers safe, ptxas waits after every wgmma instead."""

@@ -98,7 +98,7 @@ def test_fp8_precision_rounds_only_many_tokens_on_hopper(format):
     st.sampled_from(list(NVIDIA.values())),
 )
 def test_fp8_weights_get_a_kernel_that_reads_them(m, n, blocks, x, card):
-    chosen = plan("mxfp4", min(m, 2**24 // n), n, 32 * blocks, card, x=x, fp8_weights=True)
+    chosen = plan("mxfp4", m, n, 32 * blocks, card, x=x, fp8_weights=True)
     name = "{kernel} rows={rows} tokens={tokens}".format(**chosen)
     assert name in planner.kernels(card, fp8_weights=True)
 

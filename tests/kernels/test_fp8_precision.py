@@ -50,6 +50,30 @@ def test_gaussian_operands_keep_the_promise(hopper, format, k, size):
 
 @pytest.mark.cuda
 @each_format
+@pytest.mark.parametrize("k", [4096, 4096 + 128, 14336, 65536])
+def test_terms_of_one_sign_keep_adding_up(hopper, format, k):
+    """A short accumulator stops growing at 2^14 times its terms."""
+    w = torch_fp4.quantize(torch.ones(384, k, device="cuda"), format)
+    x = torch.ones(512, k, device="cuda").bfloat16()
+    for kernel in planner.kernels(planner.current_card()):
+        if "lossy" in kernel:
+            with planner.force(f"{kernel} k_split=1"):
+                y = torch.ops.fp4.gemm(x, w.codes, w.scale, None, w.global_scale, precision="fp8")
+            assert (y.double() / k - 1).abs().max() < 0.07, kernel
+
+
+@pytest.mark.cuda
+@each_format
+@pytest.mark.parametrize(("hidden", "intermediate"), [(4224, 544), (544, 4224)])
+def test_experts_round_only_the_shorter_sums(hopper, format, hidden, intermediate):
+    operands = ExpertsCase(format, 600, 8, hidden, intermediate, 2, precision="fp8").build("cuda")
+    result = operands.run()
+    operands.assert_close(result)
+    assert relative_error(result, operands.expected_and_bound[0]) > 5e-3
+
+
+@pytest.mark.cuda
+@each_format
 def test_rows_keep_their_own_ranges(hopper, format):
     """Tokens of any size or none, and weight rows whose scales lie at the two ends of the range."""
     operands = Case(format, 9, 6, 17408, precision="fp8", out_dtype=torch.float32).build("cuda")

@@ -58,6 +58,12 @@ def test_more_tiles_than_multiprocessors(format):
         weight.assert_close(run(f"wgmma_w8 k_split=1 share_x={share}", x, weight, format), x)
 
 
+def test_wide_x_goes_in_chunks_of_tokens():
+    weight = fp8_weights.draw("fp8_channel", 70001, 64, "cuda")
+    x, bias = torch.randn(700, 64, device="cuda"), torch.randn(70001, device="cuda")
+    weight.assert_close(run("mma_async", x, weight, "fp8_channel", bias), x, bias)
+
+
 @each_family
 def test_tile_scales_may_be_zero_negative_or_far_apart(family):
     codes, scale, values = fp8_weights.draw("fp8_block", 256, 1024, "cuda")

@@ -79,6 +79,8 @@ def test_the_bytes_are_guarded_in_copies_too():
             torch.nn.functional.linear(torch.ones(K), each.weight)
         with pytest.raises(ValueError, match="weight must be float8_e4m3fn, got float32"):
             each.load_state_dict({"weight": weight.float()}, strict=False)
+        with pytest.raises(ValueError, match="weight has a NaN among its FP8 values"):
+            each.load_state_dict({"weight": torch.full((N, K), 0xFF).byte()}, strict=False)
         with pytest.raises(ValueError, match="weight_scale_inv is a checkpoint's"):
             each.load_state_dict(fp8("weight", (N, K), "block", "weight_scale_inv")[0], False)
         with pytest.raises(ValueError, match=r"input must be \[\.\.\., 200\], got \[3\]"):

@@ -46,6 +46,33 @@ def test_nothing_is_remembered_by_address(device, kind, m):
     refill(operands, seed=1).assert_close(operands.run())
 
 
+@pytest.mark.cuda
+def test_side_streams_wait_for_torch_to_fill_new_memory():
+    operands = long_product(40, {"x": "float32"})
+    torch.use_deterministic_algorithms(True)
+    try:
+        # In a graph, nothing but a dependency orders the fill.
+        graph, result = capture(lambda: operands.run(streams=3))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for _ in range(20):
+        graph.replay()
+        operands.assert_close(result)
+
+
+@pytest.mark.cuda
+def test_slices_on_one_stream_share_their_scratch_memory():
+    def peak(slices):
+        operands = Case("nvfp4", 64, 8, 4096, slices, "float32").build("cuda")
+        torch.cuda.reset_peak_memory_stats()
+        result = operands.run(streams=2)
+        peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        operands.assert_close(result)
+        return peak
+
+    assert peak(16) == peak(2)
+
+
 @some_kinds
 @each_schedule
 def test_threads_call_at_once(device, kind, streams):

@@ -236,7 +236,10 @@ def _drawn(seed: int) -> Row:
     n = size(max(2**22 / k, 512), min(2e8 / k, 65536), 64)
     if kind == "half pieces":
         format, k = "nvfp4", k + 16
-    options: dict[str, dict[str, Any]] = {"quantize_x": {"quantize_x": True}, "fp8 precision": {"precision": "fp8"}}
+    options: dict[str, dict[str, Any]] = {
+        "quantize_x": {"quantize_x": True},
+        "fp8 precision": {"precision": "fp8"},
+    }
     given = {"x": kind} if kind in X_KINDS else options.get(kind, {})
     return Row(_rows([format], [(m, n, k)], **given)[0].case, "plans")
 

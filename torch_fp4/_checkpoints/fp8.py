@@ -24,6 +24,12 @@ _EXPONENT_DTYPES = SCALE_DTYPES[MXFP4.name]
 _NAN_CODE = 0x7F
 
 
+def check_codes(where: str, codes: Tensor) -> None:
+    # The largest byte of each sign is NaN. Read as int8, the positive one is the maximum.
+    if codes.numel() and (codes.max() == 0xFF or codes.view(torch.int8).max() == _NAN_CODE):
+        raise ValueError(f"{where} has a NaN among its FP8 values")
+
+
 def scale_shape(format: str, rows: int, columns: int) -> tuple[int, ...]:
     if format in _BLOCKS:
         block_rows, block_columns = _BLOCKS[format]
@@ -67,9 +73,7 @@ class Fp8Layer:
 
     def read(self) -> Fp8Weight:
         codes, scale = self.codes.read().view(torch.uint8), self.scale.read()
-        # The largest byte of each sign is NaN. Read as int8, the positive one is the maximum.
-        if codes.numel() and (codes.max() == 0xFF or codes.view(torch.int8).max() == _NAN_CODE):
-            raise ValueError(f"{self.codes} has a NaN among its FP8 values")
+        check_codes(str(self.codes), codes)
         if self.scheme == MXFP8:
             scale = scale.view(torch.uint8)
             scales.check_block_scales(str(self.scale), scale, MXFP4.name)

@@ -284,7 +284,9 @@ class Operands:
             # millions of results some 16 times a typical one.
             before_rounding += 2**-5 / root_k * magnitude * self._fp8_chains
         if self.case.norm and self.norm_weight is not None:
-            low, high = map(self._narrowed, NORMS[self.case.norm].extremes(self.x, self.norm_weight))
+            low, high = map(
+                self._narrowed, NORMS[self.case.norm].extremes(self.x, self.norm_weight)
+            )
             slack = (high - low).abs()
             before_rounding += dataclasses.replace(self.layer, bias=None).multiply(slack)[1]
         if self.case.gate:
@@ -358,7 +360,7 @@ class Operands:
 
     @property
     def _fp8_chains(self) -> float:
-        """Under `precision="fp8"` the whole sum stays short, where otherwise 512 terms do."""
+        """Under `precision="fp8"` the error of a sum grows with K, and otherwise only up to 512."""
         return max(self.case.k / 512, 1) if self.is_rounded else 1
 
     def _as_gemm(self, like_x: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ class ExpertsOperands:
             )
 
     def _assert_roughly(self, actual: Tensor, expected: Tensor) -> None:
-        """The second rounding of x hangs on the first projection's last bits, so only norms tell."""
+        """The second rounding of x hangs on the last bits of the first GEMM, so only norms tell."""
         errors = actual.double() - expected
         wrong = ~(errors.norm(dim=1) <= _FP8_TOKEN_ERROR * expected.norm(dim=1))
         if wrong.any() or not errors.norm() <= _FP8_LAYER_ERROR * expected.norm():

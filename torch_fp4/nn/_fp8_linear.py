@@ -94,6 +94,9 @@ class Fp8Linear(PackedModule, torch.nn.Linear):
                         f"got {_checks.dtype_name(given.dtype)}"
                     )
                 state_dict[prefix + name] = torch.atleast_1d(given).view(held)
+                if name == "weight" and not given.is_meta:
+                    # The kernels would read a NaN as a number.
+                    fp8.check_codes(prefix + name, given.view(torch.uint8))
         Module._load_from_state_dict(self, state_dict, prefix, *rest)
 
 

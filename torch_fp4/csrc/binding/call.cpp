@@ -82,10 +82,10 @@ void Call::multiply(const Operand& x, const void* w, float* sums, int64_t m, int
   const auto matrix = [&](const void* data, int32_t dtype, std::array<int64_t, 2> sizes,
                           std::array<int64_t, 2> strides) {
     AtenTensorHandle handle;
-    check(aoti_torch_create_tensor_from_blob(const_cast<void*>(data), 2, sizes.data(),
-                                             strides.data(), 0, dtype, device_.type, device_.index,
-                                             &handle),
-          "view scratch memory");
+    check(
+        aoti_torch_create_tensor_from_blob(const_cast<void*>(data), 2, sizes.data(), strides.data(),
+                                           0, dtype, device_.type, device_.index, &handle),
+        "view scratch memory");
     return StableIValue(handle);
   };
   const int32_t bfloat16 = aoti_torch_dtype_bfloat16(), float32 = aoti_torch_dtype_float32();

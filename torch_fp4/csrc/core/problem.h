@@ -115,8 +115,8 @@ struct Product {
   // precision="fp8": a back end may round x and the weights to E4M3, each row under its own scale.
   bool allows_fp8 = false;
 
-  // The NVIDIA back end also takes an E4M3 weight, in one slice and with float x. The format is then
-  // MXFP4, whose block scales the weight may have or lack.
+  // The NVIDIA back end also takes an E4M3 weight, in one slice and with float x. The format is
+  // then MXFP4, whose block scales the weight may have or lack.
   TileScales w_tile_scales;
 
   // Kernels take a gate and its up as the neighbours 2j and 2j + 1. This is where codes, scales,
@@ -176,7 +176,8 @@ class Scratch {
 // torch's matmul, on the problem's device and stream.
 class Matmul {
  public:
-  // sums[m, n] = x[m, k] * w[n, k], summed in float32. x and w are bfloat16. Only x's rows may be apart.
+  // sums[m, n] = x[m, k] * w[n, k], summed in float32. x and w are bfloat16. Only x's rows may be
+  // apart.
   virtual void multiply(const Operand& x, const void* w, float* sums, int64_t m, int64_t n,
                         int64_t k) = 0;
 

@@ -32,7 +32,8 @@ inline Product slice_of(const Product& p, int64_t slice) {
 // Scratch memory for slices that run in turn on one stream. Each reuses that of the one before it.
 class SliceScratch final : public Scratch {
  public:
-  explicit SliceScratch(Scratch& source, std::function<void()> after_allocating = [] {})
+  explicit SliceScratch(
+      Scratch& source, std::function<void()> after_allocating = [] {})
       : source_(source), after_allocating_(std::move(after_allocating)) {}
 
   Scratch& for_next_slice() { return used_ = 0, *this; }
@@ -77,7 +78,8 @@ void spread_slices(const Product& p, int64_t most, std::deque<SideStream>& sides
   }
   try {
     for (int64_t slice = 0; slice < p.slices; ++slice)
-      enqueue(slice_of(p, slice), sides[slice % count].get(), scratches[slice % count].for_next_slice());
+      enqueue(slice_of(p, slice), sides[slice % count].get(),
+              scratches[slice % count].for_next_slice());
   } catch (...) {
     join();  // the scratch memory is about to be freed for the main stream
     throw;

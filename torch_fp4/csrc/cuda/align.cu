@@ -53,7 +53,8 @@ Copy prepare_copy(const Operand& from, Operand& to, int64_t slices, int64_t rows
   const int64_t scale_bytes = from.dtype == Dtype::e2m1 ? slices * to.scales.slice_stride : 0;
   auto* data = static_cast<uint8_t*>(scratch.allocate(bytes + scale_bytes));
   to.data = data, to.scales.data = scale_bytes ? data + bytes : nullptr;
-  return {from, data, data + bytes, Divisor(rows), Divisor(to.row_stride / 16), uint32_t(bytes / 16)};
+  return {
+      from, data, data + bytes, Divisor(rows), Divisor(to.row_stride / 16), uint32_t(bytes / 16)};
 }
 
 }  // namespace

@@ -128,7 +128,8 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
     // GEMVs that each filled the card would run in turn, with nothing to hide their ends.
     Card share = queue.card;
     if (is_aside && p.m == 1 && !p.batch_invariant)
-      share.sm_count = std::max<int>(share.sm_count / std::min({streams, p.slices, kMaxSideStreams}), 1);
+      share.sm_count =
+          std::max<int>(share.sm_count / std::min({streams, p.slices, kMaxSideStreams}), 1);
     const Plan plan = *choose_plan(part, share, !is_aside);
     execute(part, plan, scratch, context.matmul, {queue.context, queue.card, stream});
   };
@@ -139,7 +140,8 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
   }
   const auto enqueue_each_slice = [&] {
     SliceScratch scratch(context.scratch);
-    for (int64_t slice = 0; slice < p.slices; ++slice) enqueue(slice_of(p, slice), queue.stream, scratch.for_next_slice());
+    for (int64_t slice = 0; slice < p.slices; ++slice)
+      enqueue(slice_of(p, slice), queue.stream, scratch.for_next_slice());
   };
   // Some slices may be aligned, and must get the kernel that they would get alone.
   if (streams == 0 && p.batch_invariant && !has_whole_pieces(p)) return enqueue_each_slice();

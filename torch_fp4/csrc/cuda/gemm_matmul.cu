@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kWordsInFlight; ++i) {
     Pair pairs[4];
     decode_word(codes[i], broadcast_half(decode_scales<kFormat>(scales[i]), 0), pairs);
-    const Pair correction = round_two<Dtype::bfloat16>(kSumCorrection<kFormat>, kSumCorrection<kFormat>);
+    const Pair correction =
+        round_two<Dtype::bfloat16>(kSumCorrection<kFormat>, kSumCorrection<kFormat>);
 #pragma unroll
     for (Pair& pair : pairs) pair = multiply_pairs(pair, correction);
     if (first + i * kThreads < words)

@@ -92,7 +92,8 @@ void multiply(const Product& p, int64_t streams, const Context& context) {
     execute(slices, device.card, {context.device, context.stream, scratch, context.matmul}, stream);
   };
   if (streams == 0) return enqueue(p, main, context.scratch);
-  spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, main, context.scratch, enqueue);
+  spread_slices(p, std::min(streams, kMaxSideStreams), device.side_streams, main, context.scratch,
+                enqueue);
 }
 
 void quantize(const Quantization& problem, const Context& context) {

@@ -74,7 +74,8 @@ FP4_DEVICE Pair decode_weight_scales(uint32_t bytes) {
     // The codes come out times 2^-14, so a boost of 2^7 leaves the same correction.
     static_assert(kFormat == Format::nvfp4 && kSumCorrection<kFormat> == 128);
     const Pair over_256 = permute_bytes(bytes, 0, 0x9180) << 7 & 0xBF80BF80;
-    const Pair overflow = multiply_pairs<kType>(over_256, power_of_two_pair<kType>(15) | 0x00800080);
+    const Pair overflow =
+        multiply_pairs<kType>(over_256, power_of_two_pair<kType>(15) | 0x00800080);
     return multiply_add_pairs<kType>(over_256, power_of_two_pair<kType>(15),
                                      multiply_pairs<kType>(overflow, 0));
   }
@@ -152,8 +153,8 @@ FP4_DEVICE void multiply_piece(const PackedPiece (&rows)[2], const Pair (&x)[kCo
     Pair w[2][4];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      decode_word<kType>(rows[row].words[word], broadcast_half(scales[row], scale_of_word<kFormat>(word)),
-                  w[row]);
+      decode_word<kType>(rows[row].words[word],
+                         broadcast_half(scales[row], scale_of_word<kFormat>(word)), w[row]);
     }
 #pragma unroll
     for (int pair = 0; pair < 4; pair += 2) {

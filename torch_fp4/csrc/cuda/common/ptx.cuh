@@ -300,12 +300,12 @@ FP4_DEVICE constexpr Pair power_of_two_pair(int exponent) {
 template <Dtype kType>
 FP4_DEVICE void mma(float (&sums)[4], const Pair* upper_row, const Pair* lower_row,
                     const Pair* column) {
-#define FP4_MMA(types)                                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                                               \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
-      : "r"(upper_row[0]), "r"(lower_row[0]), "r"(upper_row[1]), "r"(lower_row[1]), "r"(column[0]), \
-        "r"(column[1]))
+#define FP4_MMA(types)                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                  \
+      : "r"(upper_row[0]), "r"(lower_row[0]), "r"(upper_row[1]), "r"(lower_row[1]), \
+        "r"(column[0]), "r"(column[1]))
   if constexpr (kType == Dtype::float16) {
     FP4_MMA("f16.f16");
   } else {

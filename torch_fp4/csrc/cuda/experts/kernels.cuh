@@ -9,7 +9,8 @@ namespace fp4::cuda {
 // For the down projection it also takes the weighted sum, so `p.out` is the layer's result.
 void launch_experts_gemv(const Projection& projection, const Queue& queue);
 
-// Without the gemv kernel, the sort runs first, and then one of the other three for each projection.
+// Without the gemv kernel, the sort runs first, and then one of the other three for each
+// projection.
 void launch_experts_sort(const Routing& routing, const Queue& queue);
 void launch_experts_stream(const Projection& projection, int k_split, const Queue& queue);
 void launch_experts_wgmma(const Projection& projection, const Queue& queue);

@@ -92,7 +92,7 @@ struct Costs {
   double wgmma_direct_unpack_us = 0.18;
   double wgmma_direct_short_unpack_us = 0.195;  // two warpgroups cannot hide its loads
   double wgmma_tensor_factor = 0.960333;        // over the time at the published rate
-  double wgmma_promotion_factor = 1.1;  // wgmma_fp8 pauses to add up in float32
+  double wgmma_promotion_factor = 1.1;          // wgmma_fp8 pauses to add up in float32
   double wgmma_contention_factor = 0.46;  // tensor cores and unpacking share the register file
   double wgmma_copy_kb_us = 0.009;
   double wgmma_wave_us = 1.6;

@@ -40,11 +40,13 @@ struct Descriptor {
   bool takes(bool fp8_weights) const { return fp8_weights ? takes_fp8_weights : takes_fp4_weights; }
 };
 
-extern const Descriptor kGemv, kTiny, kMma, kMmaAsync, kSkinny, kWgmma, kWgmmaDirect, kWgmmaFp8, kWgmmaLossy, kWgmmaW8, kMatmul;
+extern const Descriptor kGemv, kTiny, kMma, kMmaAsync, kSkinny, kWgmma, kWgmmaDirect, kWgmmaFp8,
+    kWgmmaLossy, kWgmmaW8, kMatmul;
 
 // In the order of `Kernel`.
-inline constexpr const Descriptor* kDescriptors[] = {&kGemv,  &kTiny,        &kMma, &kMmaAsync, &kSkinny,
-                                                     &kWgmma, &kWgmmaDirect, &kWgmmaFp8, &kWgmmaLossy, &kWgmmaW8, &kMatmul};
+inline constexpr const Descriptor* kDescriptors[] = {
+    &kGemv,        &kTiny,     &kMma,        &kMmaAsync, &kSkinny, &kWgmma,
+    &kWgmmaDirect, &kWgmmaFp8, &kWgmmaLossy, &kWgmmaW8,  &kMatmul};
 
 inline const Descriptor& descriptor_of(Kernel kernel) { return *kDescriptors[int(kernel)]; }
 
@@ -61,8 +63,8 @@ inline bool is_plain(const Product& p) {
 // Whether cp.async can copy a row's scales four at a time, from the aligned address before them.
 inline bool has_scales_in_words(const Product& p) {
   const auto& scales = p.w.scales;
-  return scales.layout == ScaleLayout::row ||
-         (scales.layout == ScaleLayout::blocked && reinterpret_cast<uintptr_t>(scales.data) % 4 == 0);
+  return scales.layout == ScaleLayout::row || (scales.layout == ScaleLayout::blocked &&
+                                               reinterpret_cast<uintptr_t>(scales.data) % 4 == 0);
 }
 
 // TMA also needs rows that do not overlap.

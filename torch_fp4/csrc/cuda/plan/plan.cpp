@@ -31,8 +31,7 @@ bool may_gain_from_w_pass(const Product& p, const Card& card) {
   constexpr double kMostCopiedBytes = 1 << 30;
   const bool is_readable = has_whole_pieces(p) && p.w.layout == CodeLayout::row &&
                            (card.has_wgmma() || has_scales_in_words(p));
-  return !is_readable && p.k > 0 && !p.grouped &&
-         !p.batch_invariant && !has_fp8_weights(p) &&
+  return !is_readable && p.k > 0 && !p.grouped && !p.batch_invariant && !has_fp8_weights(p) &&
          weight_bytes(p) + copied_x_bytes(p) <= kMostCopiedBytes;
 }
 
@@ -71,8 +70,13 @@ Product with_aligned_rows(Product p) {
   const int64_t k = round_up(p.k, 32), blocks = k / block_size(p.format);
   const auto lay_out = [&](Operand& operand, int64_t rows) {
     const int64_t bytes = k * bits_per_element(operand.dtype) / 8;
-    operand = {nullptr, operand.dtype, CodeLayout::row, rows * bytes, bytes,
-               {nullptr, ScaleLayout::row, rows * blocks, blocks}, operand.global_scale};
+    operand = {nullptr,
+               operand.dtype,
+               CodeLayout::row,
+               rows * bytes,
+               bytes,
+               {nullptr, ScaleLayout::row, rows * blocks, blocks},
+               operand.global_scale};
   };
   lay_out(p.w, p.n);
   if (k != p.k) lay_out(p.x, p.m);
@@ -95,8 +99,9 @@ std::vector<Plan> shortlisted_plans(const Product& p, const Card& card) {
 double estimate_us(const Product& p, const Plan& plan, const Card& card, const Costs& costs) {
   const auto estimate = descriptor_of(plan.kernel).estimate_us;
   return norm_pass_us(p, plan, costs) +
-         (plan.w_pass ? w_pass_us(p, card, costs) + estimate(with_aligned_rows(p), plan, card, costs)
-                      : estimate(p, plan, card, costs));
+         (plan.w_pass
+              ? w_pass_us(p, card, costs) + estimate(with_aligned_rows(p), plan, card, costs)
+              : estimate(p, plan, card, costs));
 }
 
 std::optional<Plan> choose_plan(const Product& p, const Card& card, bool on_torchs_stream) {

@@ -135,9 +135,7 @@ constexpr int kTinyMaxWarps = 16;
 constexpr int kTinyStretchStep = 4;
 inline constexpr Tile kTinyTiles[] = {{16, 8}, {32, 8}, {32, 16}, {64, 16}};
 
-constexpr bool tiny_takes(Source source) {
-  return is_direct(source) || source == Source::rounded;
-}
+constexpr bool tiny_takes(Source source) { return is_direct(source) || source == Source::rounded; }
 
 constexpr Tile kSkinnyTile = {16, 16};
 constexpr int kSkinnyWarps = 16;

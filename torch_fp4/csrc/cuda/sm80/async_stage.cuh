@@ -27,6 +27,16 @@ struct Shape {
     // A row's scales have any alignment. Its quad copies them from the aligned word before.
     uint8_t scales[kWarps][2 * kRowTiles][kWarpSize / 4][16];
     uint4 x[kTokens][kTokenChunks];  // see `swizzled`
+
+    // Half of the lane's piece of its i-th row.
+    FP4_DEVICE auto own_run(int i, int half) const {
+      const auto& row = codes[threadIdx.x / kWarpSize][i];
+      if constexpr (kPieceChunks == 1) {
+        return reinterpret_cast<const uint2*>(&row[0][lane()])[half];
+      } else {
+        return row[half][lane()];
+      }
+    }
   };
   static_assert(sizeof(Stage) == async_stage_bytes({kRows, kTokens}, Weights::kStored));
   static constexpr int kSlots = async_slots({kRows, kTokens}, Weights::kStored);
@@ -77,11 +87,10 @@ class StageCopier {
         tokens_left_(work.end_token - work.first_token - own_token()),
         k_left_(min(work.end_stage * kStageK, int(p.k)) - work.first_stage * kStageK),
         inner_k_(__all_sync(kAllLanes, has_row(kRows - 1)) ? 2 * kStageK : INT32_MAX),
-        codes_(p.w.row(work.slice, p.stored_row(S::own_row())) +
-               work.first_stage * kCodeBytes + member() * sizeof(uint4)),
-        x_(p.x.row(work.slice, work.first_token + own_token()) +
-           work.part * strides.part_of_x + 2 * work.first_stage * kStageK +
-           own_chunk() * sizeof(uint4)) {
+        codes_(p.w.row(work.slice, p.stored_row(S::own_row())) + work.first_stage * kCodeBytes +
+               member() * sizeof(uint4)),
+        x_(p.x.row(work.slice, work.first_token + own_token()) + work.part * strides.part_of_x +
+           2 * work.first_stage * kStageK + own_chunk() * sizeof(uint4)) {
     const uint8_t* first = p.w.scales.row(work.slice, p.stored_row(S::own_row()));
 #pragma unroll
     for (int i = 0; i < 2; ++i, first += strides.scales.one) {
@@ -108,7 +117,9 @@ class StageCopier {
   FP4_DEVICE void prefetch_ahead(int stages) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      prefetch_to_l2_if(has_row(i) && (stages + 2 * member()) * kStageK < k_left_, codes_ + strides_.codes.to(i / 2, i % 2) + stages * kCodeBytes + 112 * member());
+      prefetch_to_l2_if(
+          has_row(i) && (stages + 2 * member()) * kStageK < k_left_,
+          codes_ + strides_.codes.to(i / 2, i % 2) + stages * kCodeBytes + 112 * member());
   }
 
   FP4_DEVICE void copy_next(const Stage& stage) {
@@ -178,8 +189,8 @@ class StageCopier {
     const int tokens = !kNearEdge || 8 * own_chunk() < k_left_ ? tokens_left_ : 0;
 #pragma unroll
     for (int token = 0; token < S::kTokens; token += S::kThreads / kTokenChunks)
-      copy_chunk_or_zeros(to + token * sizeof(Stage::x[0]),
-                          row_address(x_, token, p_.x.row_stride), token < tokens);
+      copy_chunk_or_zeros(to + token * sizeof(Stage::x[0]), row_address(x_, token, p_.x.row_stride),
+                          token < tokens);
   }
 
   const Product& p_;

@@ -19,9 +19,10 @@ struct Fp4Weights {
 
   // `decode_word` pairs each code with the one 16 bits above it. Shuffling two words so that those
   // are neighbours along k takes six instructions, where permuting as much of x would take eight.
-  static FP4_DEVICE void unpack(const uint32_t (&run)[2], int word, Pair scale, Pair* pairs) {
-    const uint32_t a = run[0], b = run[1];
-    const uint32_t even = select_bits(0x0F0F0F0F, a, b << 4), odd = select_bits(0x0F0F0F0F, a >> 4, b);
+  static FP4_DEVICE void unpack(uint2 run, int word, Pair scale, Pair* pairs) {
+    const uint32_t a = run.x, b = run.y;
+    const uint32_t even = select_bits(0x0F0F0F0F, a, b << 4),
+                   odd = select_bits(0x0F0F0F0F, a >> 4, b);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Pair of_both[4];
@@ -40,8 +41,8 @@ struct Fp4Weights<Format::nvfp4, Dtype::float16> {
   static constexpr float kCorrection = 1;
 
   static FP4_DEVICE Pair scales(uint32_t bytes) { return decode_scales_natively(bytes); }
-  static FP4_DEVICE void unpack(const uint32_t (&run)[2], int word, Pair scale, Pair* pairs) {
-    decode_word_natively(run[word], scale, pairs);
+  static FP4_DEVICE void unpack(uint2 run, int word, Pair scale, Pair* pairs) {
+    decode_word_natively(word ? run.y : run.x, scale, pairs);
   }
 };
 #endif
@@ -53,10 +54,10 @@ struct Fp8Weights {
 
   static FP4_DEVICE Pair scales(uint32_t bytes) { return decode_scales<kFormat>(bytes); }
 
-  static FP4_DEVICE void unpack(const uint32_t (&run)[4], int word, Pair scale, Pair* pairs) {
+  static FP4_DEVICE void unpack(uint4 run, int word, Pair scale, Pair* pairs) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      pairs[i] = decode_fp8_pair(run[2 * word], run[2 * word + 1], i, scale);
+      pairs[i] = decode_fp8_pair(word ? run.z : run.x, word ? run.w : run.y, i, scale);
   }
 };
 

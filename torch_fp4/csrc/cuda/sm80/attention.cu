@@ -71,7 +71,8 @@ FP4_DEVICE uint32_t round_pair(float low, float high) {
 template <class T>
 FP4_DEVICE void mma_in(float (&sums)[4], const uint32_t (&upper)[2], const uint32_t (&lower)[2],
                        const uint32_t (&column)[2]) {
-  mma<std::is_same_v<T, __nv_bfloat16> ? Dtype::bfloat16 : Dtype::float16>(sums, upper, lower, column);
+  mma<std::is_same_v<T, __nv_bfloat16> ? Dtype::bfloat16 : Dtype::float16>(sums, upper, lower,
+                                                                           column);
 }
 
 // A warp normalises one head if `norm` is given, rotates it if `rotation` is given, and rounds

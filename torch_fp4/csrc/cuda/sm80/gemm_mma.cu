@@ -160,7 +160,8 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
         load_activations<kFormat, kSource>(p, group.slice, token, k, part, x[j]);
       }
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) multiply_piece<kFormat, operand_type(kSource)>(w[i], x, sums[i]);
+      for (int i = 0; i < kRowTiles; ++i)
+        multiply_piece<kFormat, operand_type(kSource)>(w[i], x, sums[i]);
     }
     k += warps * kMmaWarpK;
     const bool is_last = k - member * kPiece >= p.k;
@@ -186,13 +187,12 @@ void launch_tile(const Parameters& in, Tile tile, const Grid& grid, const Queue&
 }  // namespace
 
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue) {
-  Parameters in = {
-      p,
-      RowSteps::of_codes(p),
-      RowSteps::of_scales(p),
-      has_whole_pieces(p),
-      x_parts(p),
-      most_token_tiles(p, plan.tile.tokens)};
+  Parameters in = {p,
+                   RowSteps::of_codes(p),
+                   RowSteps::of_scales(p),
+                   has_whole_pieces(p),
+                   x_parts(p),
+                   most_token_tiles(p, plan.tile.tokens)};
   const int64_t slices = slices_of_x(p), token_tiles = in.token_tiles;
   for (in.first_slice = 0; in.first_slice < slices; in.first_slice += kMaxGridSide) {
     for (in.first_token_tile = 0; in.first_token_tile < token_tiles;

@@ -31,45 +31,21 @@ struct Parameters {
 template <class S>
 using Sums = float[S::kRowTiles][S::kTokenTiles][4];
 
-// Half of a lane's piece of one row.
-template <class S>
-struct Run {
-  uint32_t codes[2 * S::kPieceChunks];
-  Pair scale;
-};
-
-template <class S>
-struct Piece {
-  uint4 codes[S::kPieceChunks];
-  Pair scales;
-
-  FP4_DEVICE Run<S> run(bool is_second) const {
-    constexpr int kWords = 2 * S::kPieceChunks;
-    const uint32_t* words = &codes->x;
-    Run<S> run;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) run.codes[i] = is_second ? words[kWords + i] : words[i];
-    run.scale = is_second ? broadcast_half(scales, scale_of_word<S::kFormat>(2))
-                          : broadcast_half(scales, 0);
-    return run;
-  }
-};
-
+// `scales` are those of the lane's piece of each of its rows.
 template <class Weights, class S>
-FP4_DEVICE void multiply_stage(const Piece<S> (&rows)[2 * S::kRowTiles],
-                               const typename S::Stage& stage, Sums<S>& sums) {
+FP4_DEVICE void multiply_stage(const typename S::Stage& stage,
+                               const Pair (&scales)[2 * S::kRowTiles], Sums<S>& sums) {
   const int quad = lane() / 4, first_chunk = swizzled(quad, lane() % 4 * 4);
   // Unrolled for the largest tile, ptxas would unpack so far ahead that it spills.
-#pragma unroll S::kTokenTiles > 8 ? 1 : 2
+#pragma unroll S::kTokenTiles> 8 ? 1 : 2
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
     for (int word = 0; word < 2; ++word) {
       Pair w[2 * S::kRowTiles][4];
 #pragma unroll
-      for (int i = 0; i < 2 * S::kRowTiles; ++i) {
-        const Run<S> run = rows[i].run(half);
-        Weights::unpack(run.codes, word, run.scale, w[i]);
-      }
+      for (int i = 0; i < 2 * S::kRowTiles; ++i)
+        Weights::unpack(stage.own_run(i, half), word,
+                        broadcast_half(scales[i], scale_of_word<S::kFormat>(2 * half)), w[i]);
 #pragma unroll
       for (int j = 0; j < S::kTokenTiles; ++j) {
         const uint4 x = stage.x[8 * j + quad][first_chunk ^ (2 * half + word)];
@@ -114,17 +90,14 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
     __syncthreads();
     copier.copy_next(ring[(slot ? slot : S::kSlots) - 1]);
 
-    if (S::kTokens <= 32 && in.ahead && (stage - work.first_stage) % 8 == in.ahead - 1) copier.prefetch_ahead(10 - in.ahead - S::kSlots + 1);
-    Piece<S> rows[2 * S::kRowTiles];
+    if (S::kTokens <= 32 && in.ahead && (stage - work.first_stage) % 8 == in.ahead - 1)
+      copier.prefetch_ahead(10 - in.ahead - S::kSlots + 1);
+    Pair scales[2 * S::kRowTiles];
 #pragma unroll
-    for (int i = 0; i < 2 * S::kRowTiles; ++i) {
-#pragma unroll
-      for (int j = 0; j < S::kPieceChunks; ++j)
-        rows[i].codes[j] = ring[slot].codes[threadIdx.x / kWarpSize][i][j][lane()];
-      rows[i].scales =
+    for (int i = 0; i < 2 * S::kRowTiles; ++i)
+      scales[i] =
           Weights::scales(copier.has_scales() ? copier.scales(ring[slot], i) : absent_scale);
-    }
-    multiply_stage<Weights, S>(rows, ring[slot], sums);
+    multiply_stage<Weights, S>(ring[slot], scales, sums);
     slot = slot + 1 < S::kSlots ? slot + 1 : 0;
   }
   const float factor = (has_tiles ? units.unit() : 1) * Weights::kCorrection;
@@ -133,16 +106,16 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
 }
 
 template <class S>
-FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, int row, const Sums<S>& sums) {
+FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, const Sums<S>& sums) {
   const int first_token = work.first_token + lane() % 4 * 2;
-  float* first = in.sums.at(in.terms.remainder(blockIdx.z), work.slice, first_token) + row;
+  float* first = in.sums.at(in.terms.remainder(blockIdx.z), work.slice, first_token) + S::own_row();
 #pragma unroll
   for (int j = 0; j < 2 * S::kTokenTiles; ++j) {
     const int token = j / 2 * 8 + j % 2;
 #pragma unroll
     for (int i = 0; i < S::kRowTiles; ++i) {
       const float (&fragment)[4] = sums[i][j / 2];
-      if (first_token + token < in.sums.tokens && row + 16 * i < in.sums.row_length)
+      if (first_token + token < in.sums.tokens && S::own_row() + 16 * i < in.sums.row_length)
         *reinterpret_cast<float2*>(first + token * in.sums.row_length + 16 * i) = {
             fragment[j % 2], fragment[2 + j % 2]};
     }
@@ -151,8 +124,8 @@ FP4_DEVICE void write_partial_sums(const Parameters& in, const Work& work, int r
 
 // One epilogue serves the tiles of rows in turn, to keep the code short.
 template <class S>
-FP4_DEVICE void store_results(const Product& p, const Work& work, int row, Sums<S>& sums) {
-  FragmentStore<true> next(p, {work.slice, work.first_token, work.end_token}, row, 1);
+FP4_DEVICE void store_results(const Product& p, const Work& work, Sums<S>& sums) {
+  FragmentStore<true> next(p, {work.slice, work.first_token, work.end_token}, S::own_row(), 1);
 #pragma unroll 1
   for (int i = 0; i < S::kRowTiles; ++i) {
     const FragmentStore<true> store = next;
@@ -187,10 +160,8 @@ __global__ void __launch_bounds__(S::kThreads, 2)
 
   Sums<S> sums = {};
   accumulate<Weights, S>(in, work, sums);
-  // Opaque, or the epilogue's addresses would take registers throughout the main loop.
-  const int row = materialize(S::own_row());
-  if (in.sums.data) return write_partial_sums<S>(in, work, row, sums);
-  store_results<S>(p, work, row, sums);
+  if (in.sums.data) return write_partial_sums<S>(in, work, sums);
+  store_results<S>(p, work, sums);
 }
 
 template <class Weights>
@@ -225,7 +196,13 @@ void fp4::cuda::launch_mma_async(const Product& given, const Plan& plan, Scratch
   const int64_t chunk = terms > 1 ? std::min(async_chunk_tokens(p, terms), p.m) : p.m;
   PartialSums sums = {nullptr, terms, p.slices, chunk, round_up(p.n, kFinishColumns)};
   if (terms > 1) sums.data = static_cast<float*>(scratch.allocate(sums.bytes()));
-  Parameters in = {Divisor(plan.k_split), Divisor(terms), int(ceil_div(p.k, kStageK)), knob("FP4_AHEAD", 0), Strides(p), sums, p};
+  Parameters in = {Divisor(plan.k_split),
+                   Divisor(terms),
+                   int(ceil_div(p.k, kStageK)),
+                   knob("FP4_AHEAD", 0),
+                   Strides(p),
+                   sums,
+                   p};
   for (Corner at; at.token < p.m; at.token += chunk) {
     in.p.x.data = p.x.row(0, at.token);
     in.p.m = in.sums.tokens = std::min(p.m - at.token, chunk);

@@ -20,7 +20,7 @@ namespace {
 // What the first loads need comes first: each 64 bytes of parameters cost a cache miss.
 struct Parameters {
   int pairs_per_block;
-  int longer_blocks;                // the first so many take one pair more
+  int longer_blocks;                           // the first so many take one pair more
   uint32_t pair_step, member_step, turn_step;  // in stored rows; the last to a warp's next pair
   uint32_t k, last_row, code_stride, scale_stride;
   const uint8_t *codes, *scales;
@@ -61,7 +61,8 @@ struct Share {
 template <Format kFormat, ScaleLayout kLayout>
 class WeightColumn {
  public:
-  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, Share<kLayout> share, int first)
+  FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k, Share<kLayout> share,
+                          int first)
       : in_(&in), pair_(share.pair(first)), end_(share.pair(share.count)) {
     const uint32_t k = min(uint32_t(first_k), in.k - kPiece);
     codes_ = materialize(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2);
@@ -83,8 +84,9 @@ class WeightColumn {
       for (int member = 0; member < 2; ++member) {
         const uint4 v = load_once(codes(member));
         rows[member] = {{v.x, v.y, v.z, v.w},
-                        kLayout == ScaleLayout::blocked ? (&words.x)[member]
-                                                        : load<ScaleBytes<kFormat>>(scales(member))};
+                        kLayout == ScaleLayout::blocked
+                            ? (&words.x)[member]
+                            : load<ScaleBytes<kFormat>>(scales(member))};
       }
     }
     pair_ += blockDim.z;
@@ -101,7 +103,7 @@ class WeightColumn {
     if (kLayout == ScaleLayout::blocked) prefetch_to_l2(scales(0));
     prefetch_to_l2(codes(threadIdx.x % 2));
   }
-  FP4_DEVICE void prefetch_after_next() const {}
+  FP4_DEVICE void prefetch_after_next() const {}  // two pairs are in flight instead
 
  private:
   FP4_DEVICE uint32_t row(int member) const {
@@ -130,19 +132,22 @@ class WeightColumn<kFormat, ScaleLayout::row> {
  public:
   FP4_DEVICE WeightColumn(const Parameters& in, int slice, int first_k,
                           Share<ScaleLayout::row> share, int first)
-      : in_(&in), left_(materialize(share.count - first)), halves_(materialize(2 * share.pair(share.count - 1) == in.last_row)) {
-    const uint32_t k = min(uint32_t(first_k), in.k - kPiece), row = share.pair(first) * in.pair_step;
-    next_ = {row_address(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2, row,
-                         in.code_stride),
-             row_address(in.scales + uint32_t(slice) * in.scale_slice_stride + k / block_size(kFormat),
-                         row, in.scale_stride)};
+      : in_(&in),
+        left_(materialize(share.count - first)),
+        lone_rows_(materialize(2 * share.pair(share.count - 1) == in.last_row)) {
+    const uint32_t k = min(uint32_t(first_k), in.k - kPiece),
+                   row = share.pair(first) * in.pair_step;
+    next_ = {
+        row_address(in.codes + uint32_t(slice) * in.code_slice_stride + k / 2, row, in.code_stride),
+        row_address(in.scales + uint32_t(slice) * in.scale_slice_stride + k / block_size(kFormat),
+                    row, in.scale_stride)};
   }
 
   // With an odd n, the last pair keeps an earlier second row, whose sums are dropped.
   FP4_DEVICE void load_next(PackedPiece (&rows)[2]) {
 #pragma unroll
     for (int member = 0; member < 2; ++member) {
-      const bool present = left_ > member * halves_;
+      const bool present = left_ > member * lone_rows_;
       const PackedRow piece = below(member * in_->member_step);
       load_once_if(present, piece.codes, rows[member].words);
       load_if<kScalesPerPiece<kFormat>>(present, piece.scales, rows[member].scales);
@@ -150,7 +155,7 @@ class WeightColumn<kFormat, ScaleLayout::row> {
     next_ = below(in_->turn_step), left_ -= blockDim.z;
   }
 
-  FP4_DEVICE void pick_scales(PackedPiece (&)[2]) const {}
+  FP4_DEVICE void pick_scales(PackedPiece (&)[2]) const {}  // a load brings only the lane's own
 
   // Neighbouring lanes read the same sectors, so each can fetch them for one of the rows.
   FP4_DEVICE void prefetch_first() const { prefetch(true, own_member()); }
@@ -169,7 +174,7 @@ class WeightColumn<kFormat, ScaleLayout::row> {
   }
 
   const Parameters* in_;
-  int left_, halves_;  // pairs from the next one on, and how many of those have one row
+  int left_, lone_rows_;  // pairs from the next one on, and how many of those have one row
   PackedRow next_;
 };
 
@@ -216,14 +221,17 @@ class OwnRow {
     if (!is_in_use()) return;
     float sum = 0;
 #pragma unroll 4
-    for (int warp = 0; warp < blockDim.y; ++warp) sum += partial_sums[2 * share_.count * warp + index()];
+    for (int warp = 0; warp < blockDim.y; ++warp)
+      sum += partial_sums[2 * share_.count * warp + index()];
     float result = finish(sum, token_scale_);
     result = p_.gate ? apply_gate_across_lanes(p_.gate, result) : result + residual;
     if (out) store_float(out, p_.out.dtype, 0, result);
   }
 
  private:
-  FP4_DEVICE bool is_in_use() const { return thread_in_block() - int(threadIdx.x) < 2 * share_.count; }
+  FP4_DEVICE bool is_in_use() const {
+    return thread_in_block() - int(threadIdx.x) < 2 * share_.count;
+  }
   FP4_DEVICE int index() const { return min(thread_in_block(), 2 * share_.count - 1); }
   FP4_DEVICE int row() const { return row_at<kLayout>(share_.pair(index() / 2), index() % 2); }
 

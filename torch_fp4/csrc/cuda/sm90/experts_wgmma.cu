@@ -43,30 +43,40 @@ struct Task {
   }
 };
 
-// Blocks that run at the same time share their tokens, which thus stay in L2. Each lane loads one
-// field of the tile, so a task that is still being loaded takes a single register.
+FP4_DEVICE uint32_t count_tasks(const Parameters& in) {
+  return warp_uniform(load_from_l2(in.projection.routing.sorted.tile_count)) * in.row_tiles.value;
+}
+
+// Blocks that run at the same time share their tokens, which thus stay in L2. Three lanes load a
+// field of the tile each, and two keep the task's index and the number of tasks. So a task that is
+// still being loaded takes a single register.
 class PendingTask {
  public:
-  FP4_DEVICE PendingTask(const Parameters& in, uint32_t index)
-      : row_tile_(in.row_tiles.peel(index)),
-        field_(load_from_l2(&in.projection.routing.sorted.tiles[index].expert + min(lane(), 2))) {}
+  // Past the end it stands for the last task, which is safe to prefetch for.
+  FP4_DEVICE PendingTask(const Parameters& in, int index, int tasks)
+      : field_(lane() == kIndex ? index : tasks) {
+    const SortedTile* tile =
+        in.projection.routing.sorted.tiles + in.row_tiles.quotient(min(index, tasks - 1));
+    load_from_l2_if(lane() < kIndex, &tile->expert + lane(), field_);
+  }
+
+  FP4_DEVICE bool exists() const { return field(kIndex) < field(kTasks); }
+  FP4_DEVICE PendingTask next(const Parameters& in) const {
+    return PendingTask(in, field(kIndex) + gridDim.x, field(kTasks));
+  }
 
   FP4_DEVICE Task get(const Parameters& in) const {
-    const auto field = [&](int lane) { return __shfl_sync(kAllLanes, field_, lane); };
-    const int row = row_tile_ * kRows;
+    const int row = in.row_tiles.remainder(field(kIndex)) * kRows;
     return {{field(0), field(1), field(2)}, row, min(row, in.last_first_row)};
   }
 
  private:
-  int row_tile_, field_;
-};
+  static constexpr int kIndex = 3, kTasks = 4;  // lanes
 
-// A block counts down from this one, so that no register has to hold the number of tasks.
-FP4_DEVICE int first_task(const Parameters& in) {
-  // The result of a reduction goes to a uniform register.
-  const int tiles = __reduce_max_sync(kAllLanes, load_from_l2(in.projection.routing.sorted.tile_count));
-  return tiles * in.row_tiles.value - 1 - blockIdx.x;
-}
+  FP4_DEVICE int field(int lane) const { return __shfl_sync(kAllLanes, field_, lane); }
+
+  int field_;
+};
 
 // Where k is short, the consumers would ask for a task's scales too late.
 FP4_DEVICE void prefetch_first_scales(const Projection& in, const Task& task) {
@@ -127,12 +137,13 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<ExactShape> shared, i
   using S = ExactShape;
   static_assert(S::kStages == kGroupThreads / kWarpSize);
   const uint32_t stage = shared.stage(slot), full = shared.full(slot);
+  const uint32_t tasks = count_tasks(in);
   uint32_t parity = 1;
   int i = slot;
 #pragma unroll 1
-  for (int index = first_task(in); index >= 0; index -= gridDim.x, i -= in.stages) {
+  for (uint32_t index = blockIdx.x; index < tasks; index += gridDim.x, i -= in.stages) {
     if (i >= in.stages) continue;
-    const Task task = PendingTask(in, index).get(in);
+    const Task task = PendingTask(in, index, tasks).get(in);
     if (i == 0) prefetch_first_scales(in.projection, task);
     TokenCopier tokens;
     tokens.find_rows(in.projection, task.tokens);
@@ -155,14 +166,14 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<ExactShape> shared, i
 // The first producer warp does it all. A tile's last box may reach into the next one's tokens.
 FP4_DEVICE void produce(const Parameters& in, SharedMemory<LossyShape> shared, int warp) {
   using S = LossyShape;
-  int index = first_task(in);
-  if (warp > 0 || index < 0) return;
+  const uint32_t tasks = count_tasks(in);
+  if (warp > 0 || blockIdx.x >= tasks) return;
   RingWriter<S> ring(shared, 0);
-  PendingTask next(in, index);
+  PendingTask pending(in, blockIdx.x, tasks);
 #pragma unroll 1
-  while (index >= 0) {
-    const Task task = next.get(in);
-    next = PendingTask(in, max(index -= gridDim.x, 0));
+  do {
+    const Task task = pending.get(in);
+    pending = pending.next(in);
     prefetch_first_scales(in.projection, task);
     const int tokens = round_up(task.tokens.rows, kBoxTokens);
 #pragma unroll 1
@@ -177,7 +188,7 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<LossyShape> shared, i
         in.x.copy(stage + token * kTokenBoxBytes, full, 0, task.tokens.first_row + token,
                   i * kTokenBoxBytes);
     }
-  }
+  } while (pending.exists());
 }
 
 // The factors of a tile's tokens. The warp loads them together, and distributes them by shuffles.
@@ -194,8 +205,8 @@ class TokenFactors {
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
       const int token = i / 2 * 8 + i % 2;
-      const float factor = __uint_as_float(
-          __shfl_sync(kAllLanes, bits_[token / kWarpSize], token + lane() % 4 * 2));
+      const float factor =
+          __uint_as_float(__shfl_sync(kAllLanes, bits_[token / kWarpSize], token + lane() % 4 * 2));
       sums[i / 2][i % 2] *= factor, sums[i / 2][2 + i % 2] *= factor;
     }
   }
@@ -238,11 +249,11 @@ class Consumer {
     const uint32_t stride = 2 * p.out.row_stride;
     const uint8_t* first =
         row_address(result_column(p, row), task.tokens.first_row + first_token, stride);
-    activate_and_store<kDtype>(
-        in_.projection, terms, Math::kCorrection, sums, [&](int token, bool& present) {
-          present = token < kFewestTokens || token < left;
-          return const_cast<uint8_t*>(row_address(first, token, stride));
-        });
+    activate_and_store<kDtype>(in_.projection, terms, Math::kCorrection, sums,
+                               [&](int token, bool& present) {
+                                 present = token < kFewestTokens || token < left;
+                                 return const_cast<uint8_t*>(row_address(first, token, stride));
+                               });
   }
 
  private:
@@ -261,16 +272,16 @@ class Consumer {
 
 template <class Math, Dtype kDtype>
 FP4_DEVICE void consume(const Parameters& in, SharedMemory<typename Math::S> shared) {
-  int index = first_task(in);
-  if (index < 0) return;
-  PendingTask task(in, index);
+  const uint32_t tasks = count_tasks(in);
+  if (blockIdx.x >= tasks) return;
+  PendingTask task(in, blockIdx.x, tasks);
   Consumer<Math, kDtype> consumer(in, task.get(in), shared);
 #pragma unroll 1
-  while (index >= 0) {
-    const PendingTask next(in, max(index -= gridDim.x, 0));
+  do {
+    const PendingTask next = task.next(in);
     consumer.multiply_tile(task.get(in), next);
     task = next;
-  }
+  } while (task.exists());
 }
 
 template <class Math, Dtype kDtype, class S = typename Math::S>

@@ -32,7 +32,7 @@ class Fp8Math {
 
   template <int kFragments>
   FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring, float (&sums)[kFragments][4]) {
-    rows_[0] = RowTables<kFormat>(tops_ & 0xFF), rows_[1] = RowTables<kFormat>(tops_ >> 8);
+    tables_ = RowTables<kFormat>(tops_);
     if constexpr (kInterval == 0 && !carries_fp8_chains({S::kRows, S::kTokens}, S::kGrouped)) {
       multiply_stages<kTypes, 2, false>(ring, work.first_stage, work.end_stage, *this, sums);
     } else if constexpr (kInterval == 0) {
@@ -53,7 +53,7 @@ class Fp8Math {
 
   FP4_DEVICE void begin(int stage) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) rows_[row].of_piece(stream_.bytes[row], tables_[row]);
+    for (int row = 0; row < 2; ++row) scales_[row] = tables_.relative(row, stream_.bytes[row]);
     stream_.request(stage + 1);
   }
   FP4_DEVICE void load(uint32_t codes) { codes_.load(codes); }
@@ -65,8 +65,8 @@ class Fp8Math {
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
       for (int j = 0, word = first_step; j < kBatch; ++j, ++word)
-        tables_[row][scale_of_word<kFormat>(word)].decode(codes_.word(row, word), a[j][row],
-                                                          a[j][2 + row]);
+        tables_.table(scales_[row], scale_of_word<kFormat>(word))
+            .unpack(codes_.word(row, word), a[j][row], a[j][2 + row]);
     }
   }
 
@@ -82,7 +82,7 @@ class Fp8Math {
     for (int first = work.first_stage;; first += kStages) {
       const int end = min(first + kStages, work.end_stage);
       __builtin_assume(first < end);
-      multiply_stages<kTypes, 2, true>(ring, first, end, *this, sums);
+      multiply_stages<kTypes, S::kFillsRegisters ? 1 : 2, true>(ring, first, end, *this, sums);
       if (end == work.end_stage) break;
 #pragma unroll
       for (int i = 0; i < 2 * kFragments; ++i)
@@ -96,8 +96,8 @@ class Fp8Math {
 
   ScaleStream<kFormat, S> stream_;
   uint32_t tops_ = 0;
-  RowTables<kFormat> rows_[2];
-  BlockTable tables_[2][kScalesPerPiece<kFormat>];
+  RowTables<kFormat> tables_;
+  uint32_t scales_[2];
   OwnPieces codes_;
 };
 

@@ -66,14 +66,16 @@ FP4_DEVICE void find_tops(const Parameters& in) {
   const Product& p = in.p;
   const uint32_t lanes = 1 << in.lanes_per_row_log2, member = threadIdx.x & lanes - 1;
   const uint32_t all_rows = p.slices * in.rows.value,
-                 index = (blockIdx.x * blockDim.y + threadIdx.y) * (blockDim.x >> in.lanes_per_row_log2) +
+                 index = (blockIdx.x * blockDim.y + threadIdx.y) *
+                             (blockDim.x >> in.lanes_per_row_log2) +
                          (threadIdx.x >> in.lanes_per_row_log2);
   uint32_t slice = min(index, all_rows - 1);
   const uint32_t row = p.stored_row(min(in.rows.peel(slice), uint32_t(p.n) - 1));
   const uint8_t* scales = p.w.scales.row(slice, row);
   const int count = uint32_t(p.k) / block_size(p.format);
   const uintptr_t address = reinterpret_cast<uintptr_t>(scales);
-  const bool has_room = address / 16 * 16 >= in.scales_begin && round_up(address + count, 16) <= in.scales_end;
+  const bool has_room =
+      address / 16 * 16 >= in.scales_begin && round_up(address + count, 16) <= in.scales_end;
   uint32_t top = p.w.scales.layout == ScaleLayout::row && has_room
                      ? largest_in_chunks(scales, count, member, lanes)
                      : largest_scale(scales, p.w.scales.layout, count, member, lanes);
@@ -81,9 +83,9 @@ FP4_DEVICE void find_tops(const Parameters& in) {
     top = max(top, __shfl_xor_sync(kAllLanes, top, other));
   if (member != 0 || index >= all_rows) return;
   in.tops[index] = top;
-  in.w_factors[slice * in.rows.value + row] = p.w.global_scale.at(slice, row) *
-                        (p.format == kMxfp4 ? RowTables<kMxfp4>::factor(top)
-                                            : RowTables<Format::nvfp4>::factor(top));
+  in.w_factors[slice * in.rows.value + row] =
+      p.w.global_scale.at(slice, row) *
+      (p.format == kMxfp4 ? RowTables<kMxfp4>::factor(top) : RowTables<Format::nvfp4>::factor(top));
 }
 
 FP4_DEVICE uint32_t largest_in_token(uint32_t value) {
@@ -158,8 +160,9 @@ FP4_DEVICE void narrow_token(const Parameters& in, const TokenPlace& place) {
   float norm_factor = 1;
   const auto as_it_is = [](uint32_t, const Chunk& x) { return x; };
   const auto normed = [&](uint32_t chunk, const Chunk& x) {
-    return kNormed ? normalize(p.norm, x, norm_factor, load_chunk<kDtype>(p.norm.weight, chunk, p.k))
-                   : x;
+    return kNormed
+               ? normalize(p.norm, x, norm_factor, load_chunk<kDtype>(p.norm.weight, chunk, p.k))
+               : x;
   };
   if constexpr (kNormed) {
     float squares = 0;
@@ -180,8 +183,8 @@ FP4_DEVICE void narrow_token(const Parameters& in, const TokenPlace& place) {
     });
   } else {
     uint32_t bits = __float_as_uint(0x1p-100f);  // a row of zeros still gets a finite factor
-    for_each_chunk(normed,
-                   [&](uint32_t, const Chunk& x) { bits = max(bits, x.template largest_bits<16>()); });
+    for_each_chunk(
+        normed, [&](uint32_t, const Chunk& x) { bits = max(bits, x.template largest_bits<16>()); });
     const float largest = __uint_as_float(largest_in_token(bits)), factor = 448 / largest;
     for_each_chunk(normed, [&](uint32_t chunk, const Chunk& x) {
       if (chunk < chunks) out[chunk] = round_to_e4m3(x, factor);
@@ -248,11 +251,10 @@ FP4_DEVICE void widen_mxfp4_token(const Parameters& in, const TokenPlace& place)
         piece = quantize_piece<kMxfp4>(FloatPiece<kDtype>(row.codes, k, p.k), default_rule(kMxfp4),
                                        global_scale);
       }
-      BlockTable table[1];
-      RowTables<kMxfp4>(top).of_piece(piece.scales, table);
+      const BlockTable table = RowTables<kMxfp4>::table(top - piece.scales);
 #pragma unroll
       for (int word = 0; word < 4; ++word)
-        table->decode(piece.words[word], fours[2 * word], fours[2 * word + 1]);
+        table.unpack(piece.words[word], fours[2 * word], fours[2 * word + 1]);
     }
     store_interleaved<kMxfp4Threads>(fours,
                                      in.x + int64_t(place.to) * in.padded_k + (k & -kWgmmaStageK));
@@ -268,7 +270,9 @@ FP4_DEVICE void with_token(const Parameters& in, Body body) {
 }
 
 template <Dtype kDtype, bool kNormed>
-__global__ void __launch_bounds__(kMostThreads, kDtype == Dtype::float32 ? 1 : kNormed ? 2 : 3)
+__global__ void __launch_bounds__(kMostThreads, kDtype == Dtype::float32 ? 1
+                                                : kNormed                ? 2
+                                                                         : 3)
     e4m3_kernel(const __grid_constant__ Parameters in) {
   with_token(in, [&](const TokenPlace& place) { narrow_token<kDtype, kNormed>(in, place); });
 }
@@ -299,16 +303,17 @@ void launch_pass(const Parameters& in, const Grid& grid, const Queue& queue) {
 
 Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch,
                             const Queue& queue) {
-  const int64_t tokens = slices_of_x(p) * p.m, padded_n = round_up(p.n, 2), rows = p.slices * padded_n,
-                padded_k = round_up(p.k, kWgmmaStageK), row_scales = p.k / block_size(p.format);
+  const int64_t tokens = slices_of_x(p) * p.m, padded_n = round_up(p.n, 2),
+                rows = p.slices * padded_n, padded_k = round_up(p.k, kWgmmaStageK),
+                row_scales = p.k / block_size(p.format);
   // A thread has two chunks of a token, or about 64 scales of a weight row.
   const int threads = has_fp4_x(p)
                           ? kMxfp4Threads
                           : std::min<int64_t>(round_up(padded_k / 32, kWarpSize), kMostThreads);
   const int tokens_in_block = threads == kWarpSize && !p.norm ? 8 : 1;
   const int64_t scales_per_lane = p.w.scales.layout == ScaleLayout::row ? 64 : 16;
-  const int lanes_log2 = std::min<int>(
-      std::bit_width(uint64_t(row_scales - 1) / scales_per_lane), log2_of(kWarpSize));
+  const int lanes_log2 =
+      std::min<int>(std::bit_width(uint64_t(row_scales - 1) / scales_per_lane), log2_of(kWarpSize));
   auto* x = static_cast<uint8_t*>(scratch);
   auto* x_factors = reinterpret_cast<float*>(x + tokens * padded_k);
   float* w_factors = x_factors + tokens;
@@ -328,7 +333,10 @@ Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch,
       .scales_begin = reinterpret_cast<uintptr_t>(p.w.scales.data),
       .scales_end = reinterpret_cast<uintptr_t>(p.w.scales.row(p.slices - 1, p.n - 1) + row_scales),
       .p = p};
-  launch_pass(in, {dim3(in.weight_blocks + ceil_div(tokens, tokens_in_block)), dim3(threads, tokens_in_block)}, queue);
+  launch_pass(
+      in,
+      {dim3(in.weight_blocks + ceil_div(tokens, tokens_in_block)), dim3(threads, tokens_in_block)},
+      queue);
 
   Product ready = p;
   const int64_t slice_tokens = p.grouped ? 0 : p.m;

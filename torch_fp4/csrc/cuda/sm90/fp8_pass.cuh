@@ -17,8 +17,8 @@ struct Fp8Operands {
   const uint8_t* tops;
 };
 
-// Float x is normalised if there is a norm, and rounded to E4M3. MXFP4 x, packed or to be quantised,
-// becomes E5M2 with no loss. `scratch` has `fp8_pass_bytes`.
+// Float x is normalised if there is a norm, and rounded to E4M3. MXFP4 x, packed or to be
+// quantised, becomes E5M2 with no loss. `scratch` has `fp8_pass_bytes`.
 Fp8Operands launch_fp8_pass(const Product& p, const RowMap& map, void* scratch, const Queue& queue);
 
 inline Fp8Operands launch_fp8_pass(const Product& p, Scratch& scratch, const Queue& queue) {

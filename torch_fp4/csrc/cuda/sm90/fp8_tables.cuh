@@ -17,7 +17,7 @@ struct BlockTable {
   uint32_t low, high;
 
   // The first and the last four codes of a word.
-  FP4_DEVICE void decode(uint32_t word, uint32_t& first, uint32_t& last) const {
+  FP4_DEVICE void unpack(uint32_t word, uint32_t& first, uint32_t& last) const {
     const uint32_t magnitudes = word & 0x77777777, even = word << 4;
     first = select_bits(0x80808080, permute_bytes(even, word, 0x5140),
                         permute_bytes(low, high, magnitudes));
@@ -26,7 +26,8 @@ struct BlockTable {
   }
 };
 
-// Makes the tables of a row's blocks. A NaN scale is the top, and its `factor` is NaN.
+// Makes the tables for the blocks of two rows, given their tops as two bytes. A NaN scale is the
+// top, and its `factor` is NaN.
 template <Format kFormat>
 class RowTables;
 
@@ -41,17 +42,21 @@ class RowTables<Format::mxfp4> {
   static FP4_DEVICE float factor(uint32_t top) { return decode_e8m0(top) / (1 << kTopLog2); }
 
   RowTables() = default;
-  FP4_DEVICE explicit RowTables(uint32_t top) : top_(top) {}
+  FP4_DEVICE explicit RowTables(uint32_t tops) : tops_(tops) {}
 
-  FP4_DEVICE void of_piece(uint32_t scale, BlockTable (&tables)[1]) const {
+  // How many binades a piece's scale lies below the top.
+  FP4_DEVICE uint32_t relative(int row, uint32_t scale) const {
+    return (row ? tops_ >> 8 : tops_ & 0xFF) - scale;
+  }
+
+  static FP4_DEVICE BlockTable table(uint32_t drop, int /*block*/ = 0) {
     constexpr uint32_t kLowBinade = 0x04040400, kHighBinade = 0x04040404;
-    const uint32_t drop = top_ - scale;
-    tables[0] = {drop > kLargestDrop ? 0 : 0x3E3C3800 + kTopLog2 * kLowBinade - drop * kLowBinade,
-                 drop > kLargestDrop ? 0 : 0x46444240 + kTopLog2 * kHighBinade - drop * kHighBinade};
+    return {drop > kLargestDrop ? 0 : 0x3E3C3800 + kTopLog2 * kLowBinade - drop * kLowBinade,
+            drop > kLargestDrop ? 0 : 0x46444240 + kTopLog2 * kHighBinade - drop * kHighBinade};
   }
 
  private:
-  uint32_t top_;
+  uint32_t tops_;
 };
 
 template <>
@@ -64,20 +69,23 @@ class RowTables<Format::nvfp4> {
   }
 
   RowTables() = default;
-  FP4_DEVICE explicit RowTables(uint32_t top) : boost_(power_of_two_pair<kHalf>(boost_log2(top))) {}
+  FP4_DEVICE explicit RowTables(uint32_t tops)
+      : boosts_(permute_bytes(power_of_two_pair<kHalf>(boost_log2(tops & 0xFF)),
+                              power_of_two_pair<kHalf>(boost_log2(tops >> 8)), 0x5410)) {}
+
+  // A piece's two scales in float16, boosted as the top is.
+  FP4_DEVICE Pair relative(int row, uint32_t scales) const {
+    return multiply_pairs<kHalf>(as_pair(__half2(__nv_cvt_fp8x2_to_halfraw2(scales, __NV_E4M3))),
+                                 broadcast_half(boosts_, row));
+  }
 
   // Every product is exact in float16, so the conversion is the only rounding.
-  FP4_DEVICE void of_piece(uint32_t scales, BlockTable (&tables)[2]) const {
-    const Pair both = multiply_pairs<kHalf>(
-        as_pair(__half2(__nv_cvt_fp8x2_to_halfraw2(scales, __NV_E4M3))), boost_);
-#pragma unroll
-    for (int block = 0; block < 2; ++block) {
-      const auto times = [&](Pair codes) {
-        return multiply_pairs<kHalf>(codes, broadcast_half(both, block));
-      };
-      tables[block] = {round_four(times(0x38000000), times(0x3E003C00)),   // 0 to 1.5
-                       round_four(times(0x42004000), times(0x46004400))};  // 2 to 6
-    }
+  static FP4_DEVICE BlockTable table(Pair scales, int block) {
+    const auto times = [&](Pair codes) {
+      return multiply_pairs<kHalf>(codes, broadcast_half(scales, block));
+    };
+    return {round_four(times(0x38000000), times(0x3E003C00)),   // 0 to 1.5
+            round_four(times(0x42004000), times(0x46004400))};  // 2 to 6
   }
 
  private:
@@ -96,7 +104,7 @@ class RowTables<Format::nvfp4> {
     return bytes;
   }
 
-  Pair boost_;
+  Pair boosts_;
 };
 
 }  // namespace fp4::cuda::sm90

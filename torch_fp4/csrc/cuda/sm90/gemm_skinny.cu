@@ -360,7 +360,8 @@ void launch_skinny(const Product& p, const Plan& plan, const Queue& queue) {
   const Grid grid = {dim3(plan.blocks), kThreads, size_t(kRingOffset + slots * slot_bytes)};
   with_operand_types(p, [&](auto format, auto type) {
     with_constant<false, true>(p.grouped, [&](auto grouped) {
-      launch<skinny_kernel<decltype(format)::value, decltype(type)::value, grouped()>>(queue, grid, in);
+      launch<skinny_kernel<decltype(format)::value, decltype(type)::value, grouped()>>(queue, grid,
+                                                                                       in);
     });
   });
 }

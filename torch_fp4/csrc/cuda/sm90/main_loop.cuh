@@ -43,7 +43,7 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder
       for (int j = 0; j < kBatch; ++j) {
         const uint32_t offset = (step + j) / 4 * S::kTokenBoxSize + (step + j) % 4 * 32;
         wgmma<kTypes>(sums, a[j], describe_tokens(stage, offset),
-                     !kOverwrite || step + j > 0 || i > first);
+                      !kOverwrite || step + j > 0 || i > first);
       }
       commit_wgmmas();
       wait_for_wgmmas<1>();
@@ -85,8 +85,8 @@ class UnpackingMath {
   template <int kFragments>
   FP4_DEVICE void accumulate(const Work& work, RingReader<S>& ring, float (&sums)[kFragments][4]) {
     constexpr Operands kTypes = kType == Dtype::float16 ? Operands::float16 : Operands::bfloat16;
-    multiply_stages<kTypes, batch_for<S>(kFragments), false>(
-        ring, work.first_stage + S::team(), work.end_stage, *this, sums);
+    multiply_stages<kTypes, batch_for<S>(kFragments), false>(ring, work.first_stage + S::team(),
+                                                             work.end_stage, *this, sums);
   }
 
   FP4_DEVICE void begin(int stage) {

@@ -26,7 +26,8 @@ class MemoryOrderCodes {
         const uint4 v = load_codes(codes_, row, piece);
         const int byte = threadIdx.x % 4;
         decode_bytes<kType>(v.x, v.y, byte, scales.of_word(row, 0), a[j][row], a[j][2 + row]);
-        decode_bytes<kType>(v.z, v.w, byte, scales.of_word(row, 2), a[j + 1][row], a[j + 1][2 + row]);
+        decode_bytes<kType>(v.z, v.w, byte, scales.of_word(row, 2), a[j + 1][row],
+                            a[j + 1][2 + row]);
       }
     }
   }

@@ -72,7 +72,9 @@ struct Shape {
 
   // The producer's warpgroup hands most of its registers to the consumers.
   static constexpr int kProducerRegisters = kKernel == Kernel::wgmma_fp8 ? 24 : 32;
-  static constexpr bool kFillsRegisters = kKernel == Kernel::wgmma_lossy && kTokens == 256 && !kGrouped;
+  // Its accumulators, and the totals of its chains, leave the main loop no register to spare.
+  static constexpr bool kFillsRegisters =
+      kKernel == Kernel::wgmma_lossy && kTokens == 256 && !kGrouped;
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
       std::min((kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8, 240);
@@ -181,9 +183,9 @@ class RingReader : RingCursor<S> {
  public:
   FP4_DEVICE RingReader(SharedMemory<S> shared, int sharers)
       : RingCursor<S>(shared, S::team()),
-        own_codes(
-            materialize(S::kCodesOffset + S::own_row() * S::kCodeBytes +
-                        (swizzle_of(S::own_row()) ^ (S::kReadsAllPieces ? 0 : threadIdx.x % 4)) * 16)),
+        own_codes(materialize(
+            S::kCodesOffset + S::own_row() * S::kCodeBytes +
+            (swizzle_of(S::own_row()) ^ (S::kReadsAllPieces ? 0 : threadIdx.x % 4)) * 16)),
         releases_(threadIdx.x % kWarpSize < sharers),
         first_empty_(sharers == 1 ? this->empty(0)
                                   : address_in_block(this->empty(0), threadIdx.x % 2)) {}

@@ -104,8 +104,8 @@ class Schedule {
   // Blocks that run at the same time share a panel of token tiles and a range of weight rows, so
   // both stay in L2.
   static int panel_width(int64_t token_tiles, const Plan& plan) {
-    int width = std::min<int64_t>(
-        (uses_fp8_cores(plan.kernel) ? 2048 : 1024) / plan.tile.tokens, token_tiles);
+    int width = std::min<int64_t>((uses_fp8_cores(plan.kernel) ? 2048 : 1024) / plan.tile.tokens,
+                                  token_tiles);
     while (token_tiles % width != 0) --width;
     return width;
   }

@@ -9,7 +9,8 @@ namespace {
 void offer_plans(const Search& search) {
   const Product& p = search.p;
   // A vendor's library may not let its first call be captured in a graph, as decoding needs.
-  const bool is_allowed = routes::are_enabled() && p.m > (search.card.architecture.capability == 90 ? 256 : 64);
+  const bool is_allowed =
+      routes::are_enabled() && p.m > (search.card.architecture.capability == 90 ? 256 : 64);
   if (!(is_allowed || search.thorough) || p.grouped || p.k == 0 || p.k > kLongestChain) return;
   // Under allow_fp16_accumulation, torch refuses float16 operands with a float32 result.
   if (source_of(p) == Source::float16) return;

@@ -33,10 +33,9 @@ double general_mma_us(const Product& p, const Plan& plan, const Card& card, cons
   const double convert = !p.quantize_x || plan.x_pass ? c.mma_load_x_us
                          : quantizes_slowly(p)        ? c.mma_nvfp4_x_us
                                                       : c.mma_mxfp4_x_us;
-  const double tensor = c.mma_tensor_factor * kSchedulers *
-                        mma_us(plan.tile.rows, plan.tile.tokens, kMmaWarpK, card);
-  const double step =
-      x_parts(p) * (c.mma_unpack_us * row_tiles + convert * token_tiles + tensor);
+  const double tensor =
+      c.mma_tensor_factor * kSchedulers * mma_us(plan.tile.rows, plan.tile.tokens, kMmaWarpK, card);
+  const double step = x_parts(p) * (c.mma_unpack_us * row_tiles + convert * token_tiles + tensor);
   const int64_t steps = ceil_div(p.k, kMmaWarpK * plan.k_split);
   const double blocks = expected_token_tiles(p, p.m, plan.tile, c) * ceil_div(p.n, plan.tile.rows);
   const int64_t warps = std::ceil(blocks / card.sm_count) * plan.k_split;

@@ -17,7 +17,8 @@ void offer_plans(const Search& search) {
   if (!is_plain(p) || p.x.row_stride >= kLargest || (p.grouped && parts > 1)) return;
   if (!has_scales_in_words(p)) return;
   // On Hopper the wgmma kernels are faster at all that they serve.
-  const bool wgmma_serves = tma_reads_w(p) && (!has_fp8_weights(p) || (parts == 1 && tma_reads_x(p)));
+  const bool wgmma_serves =
+      tma_reads_w(p) && (!has_fp8_weights(p) || (parts == 1 && tma_reads_x(p)));
   if (search.card.has_wgmma() && wgmma_serves && !search.thorough) return;
   const int64_t stages = ceil_div(p.k, kMmaWarpK);
   for (Tile tile : kAsyncTiles) {
@@ -49,8 +50,7 @@ double mma_async_us(const Product& p, const Plan& plan, const Card& card, const 
   const double stage = slowest(tensor, issue + c.async_contention_factor * tensor);
   // A block that has a multiprocessor to itself leaves its stalls unfilled.
   const double busy = stages * (per_sm * stage + waves * c.async_stall_us);
-  const double latency =
-      waves * stages * c.async_latency_us / (async_slots(tile, p.w.dtype) - 1);
+  const double latency = waves * stages * c.async_latency_us / (async_slots(tile, p.w.dtype) - 1);
   const double loop = slowest(busy, latency, c.async_read_factor * weight_read_us(p, card, c));
 
   const double ends = (p.grouped ? c.async_grouped_start_us : c.async_start_us) +

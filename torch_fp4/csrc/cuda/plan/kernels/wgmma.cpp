@@ -7,7 +7,8 @@ namespace {
 bool has_x_pass(Kernel kernel) { return kernel == Kernel::wgmma || uses_fp8_cores(kernel); }
 
 int64_t longest_chain(const Product& p, Kernel kernel, Tile tile) {
-  if (kernel == Kernel::wgmma_lossy && !carries_fp8_chains(tile, p.grouped)) return kLongestFp8Chain;
+  if (kernel == Kernel::wgmma_lossy && !carries_fp8_chains(tile, p.grouped))
+    return kLongestFp8Chain;
   return kernel == Kernel::wgmma_fp8 ? kLargest : kLongestChain;
 }
 
@@ -23,7 +24,8 @@ int invariant_split(const Product& p, const Card& card) {
 void offer_dense(const Search& search, Kernel kernel, Tile tile) {
   const Product& p = search.p;
   const int64_t tokens = wgmma_token_rows(p, kernel), sm_count = search.card.sm_count;
-  if (!search.suits(tile, tokens, 16, 96) || tile.tokens % (8 * wgmma_parts(p, kernel)) != 0) return;
+  if (!search.suits(tile, tokens, 16, 96) || tile.tokens % (8 * wgmma_parts(p, kernel)) != 0)
+    return;
   const int64_t columns = p.slices * ceil_div(tokens, tile.tokens);
   const int64_t tiles = columns * ceil_div(p.n, tile.rows);
   const int teams = wgmma_teams(tile);
@@ -131,8 +133,7 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card, const Cost
   const int rows = plan.tile.rows;
   double tokens = plan.tile.tokens;
   if (p.grouped)  // a group's last tile shrinks, to a quarter at the least
-    tokens = std::clamp((token_rows + active_slices(p) * tokens / 8) / columns, tokens / 4,
-                        tokens);
+    tokens = std::clamp((token_rows + active_slices(p) * tokens / 8) / columns, tokens / 4, tokens);
   const int teams = wgmma_teams(plan.tile), sharers = plan.share_x ? 2 : 1;
   const double tiles = columns * ceil_div(p.n, sharers * rows) * sharers;
   const double exact_waves = tiles * plan.k_split / card.sm_count;
@@ -144,11 +145,13 @@ double wgmma_us(const Product& p, const Plan& plan, const Card& card, const Cost
   const double stages = waves * round_up(ceil_div(p.k, kWgmmaStageK * plan.k_split), teams);
 
   const int token_bytes = uses_fp8_cores(plan.kernel) ? 1 : 2;
-  const double tensor =
-      (plan.kernel == Kernel::wgmma_fp8 ? c.wgmma_promotion_factor : 1) * c.wgmma_tensor_factor * tensor_us(64, tokens, kWgmmaStageK, card) * token_bytes / 2;
+  const double tensor = (plan.kernel == Kernel::wgmma_fp8 ? c.wgmma_promotion_factor : 1) *
+                        c.wgmma_tensor_factor * tensor_us(64, tokens, kWgmmaStageK, card) *
+                        token_bytes / 2;
   const double unpack = unpack_us(p, plan, c) + c.wgmma_contention_factor * tensor;
   const double multiply = stages * rows / 64 * slowest(unpack, tensor);
-  const double stage_kb = 1e-3 * kWgmmaStageK * (rows * bits_per_element(p.w.dtype) / 8 + tokens * token_bytes);
+  const double stage_kb =
+      1e-3 * kWgmmaStageK * (rows * bits_per_element(p.w.dtype) / 8 + tokens * token_bytes);
   const double loop =
       slowest(multiply, stages * stage_kb * c.wgmma_copy_kb_us, weight_read_us(p, card, c));
 
