@@ -70,6 +70,8 @@ def case_for(family, format, m, n, k, **options):
     case = Case(format, m, n, k, out_dtype=torch.float32, **options_for(family), **options)
     if format == "mxfp4" and case.x == "float16" and family in NEED_ONE_PART:
         pytest.skip("MXFP4 takes float16 x in two parts")
+    if format == "nvfp4" and case.x == "float16" and family == "matmul":
+        pytest.skip("torch may refuse float16 operands with float32 sums")
     assert serves(family, case, planner.current_card())
     return case
 
@@ -120,7 +122,8 @@ def test_more_tiles_than_multiprocessors(kernel):
     """A block goes round its ring from one tile into the next, alone or as one of a pair."""
     require(kernel)
     rows, tokens = tile_of(kernel)
-    plans = [f"{kernel} k_split=1 share_x={share}" for share in ((0,) if rows == 64 else (0, 1))]
+    can_share = kernel.startswith("wgmma") and rows > 64
+    plans = [f"{kernel} k_split=1 share_x={share}" for share in range(1 + can_share)]
     case = Case("mxfp4", 7 * tokens - 5, 21 * rows - 6, 1312, 2, **options_for(kernel))
     check_all(plans, [case])
 

@@ -62,11 +62,10 @@ def test_blackwell_converts_in_hardware(architecture):
     [
         ("UnpackingMath", "HGMMA"),
         ("Fp8Math", "QGMMA"),
-        ("Fp8Math.*FormatE0E.*Li128ELi256ELb0E", "QGMMA"),
         ("Li128ELi256ELb1E", "HGMMA"),
         ("Li192ELi128ELb1E", "HGMMA"),
     ],
-    ids=["bfloat16", "fp8", "fp8-chains", "grouped-direct", "grouped"],
+    ids=["bfloat16", "fp8", "grouped-direct", "grouped"],
 )
 def test_hopper_keeps_wgmmas_in_flight(math, instruction):
     """Where it cannot prove the registers safe, ptxas waits after every wgmma instead."""
@@ -74,3 +73,10 @@ def test_hopper_keeps_wgmmas_in_flight(math, instruction):
     code = code_of("sm_90a", math)
     assert "UTMALDG" in code
     assert code.count(instruction) > code.count("WARPGROUP.DEPBAR") > 0
+
+
+def test_the_widest_lossy_tile_keeps_a_wgmma_in_flight():
+    """It waits after each wgmma, but only for the one before."""
+    require("sm_90a")
+    code = code_of("sm_90a", "Fp8Math.*FormatE0E.*Li128ELi256ELb0E")
+    assert code.count("WARPGROUP.DEPBAR.LE gsb0, 0x1") == code.count("QGMMA") > 0

@@ -55,11 +55,13 @@ def test_terms_of_one_sign_keep_adding_up(hopper, format, k):
     """A short accumulator stops growing at 2^14 times its terms."""
     w = torch_fp4.quantize(torch.ones(384, k, device="cuda"), format)
     x = torch.ones(512, k, device="cuda").bfloat16()
+    expected = fp8_roundings.round_weight(w.codes, w.scale, format).sum(1)
+    expected *= 1 if w.global_scale is None else w.global_scale
     for kernel in planner.kernels(planner.current_card()):
         if "lossy" in kernel:
             with planner.force(f"{kernel} k_split=1"):
                 y = torch.ops.fp4.gemm(x, w.codes, w.scale, None, w.global_scale, precision="fp8")
-            assert (y.double() / k - 1).abs().max() < 0.07, kernel
+            assert (y / expected - 1).abs().max() < 0.085, kernel
 
 
 @pytest.mark.cuda

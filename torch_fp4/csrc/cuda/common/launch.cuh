@@ -20,12 +20,6 @@ struct Queue {
   cudaStream_t stream;
 };
 
-#define FP4_X
-inline int knob(const char* name, int usual) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : usual;
-}
-
 struct Grid {
   dim3 blocks;
   dim3 threads;
@@ -53,7 +47,7 @@ void launch(const Queue& queue, const Grid& grid, const Arguments&... arguments)
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (queue.card.capability >= 90 && !knob("FP4_NO_PDL", 0)) {
+  if (queue.card.capability >= 90) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -114,14 +114,6 @@ class StageCopier {
       prefetch_to_l2_if(member() == 0 && has_row(i), codes_ + strides_.codes.to(i / 2, i % 2));
   }
 
-  FP4_DEVICE void prefetch_ahead(int stages) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      prefetch_to_l2_if(
-          has_row(i) && (stages + 2 * member()) * kStageK < k_left_,
-          codes_ + strides_.codes.to(i / 2, i % 2) + stages * kCodeBytes + 112 * member());
-  }
-
   FP4_DEVICE void copy_next(const Stage& stage) {
     const uint32_t to = __cvta_generic_to_shared(&stage);
     if (k_left_ >= inner_k_) {

@@ -6,7 +6,7 @@
 //   Lane 4g + t unpacks piece t (32 consecutive elements) of two weight rows in every 16, and reads
 //   the same piece of token g in every 8.
 // Work split: a block owns a tile, and its warps share out the rows. So each weight is unpacked
-//   once for up to 64 tokens. With few tiles, several blocks split k and write float32 sums, which
+//   once for up to 128 tokens. With few tiles, several blocks split k and write float32 sums, which
 //   finish.cu adds up in a fixed order. It adds up the bfloat16 parts of wider x in the same way.
 // Limit: memory bandwidth up to about 32 tokens, and then the tensor cores.
 #include "cuda/common/divisor.cuh"
@@ -22,7 +22,7 @@ static_assert(kStageK == TileScales::kSide);
 
 struct Parameters {
   Divisor k_split, terms;  // a term is one share of k for one part of x
-  int stages, ahead;
+  int stages;
   Strides strides;
   PartialSums sums;  // with null data if a block has a whole sum
   Product p;
@@ -34,27 +34,25 @@ using Sums = float[S::kRowTiles][S::kTokenTiles][4];
 // `scales` are those of the lane's piece of each of its rows.
 template <class Weights, class S>
 FP4_DEVICE void multiply_stage(const typename S::Stage& stage,
-                               const Pair (&scales)[2 * S::kRowTiles], Sums<S>& sums) {
+                               const Pair (&scales)[2 * S::kRowTiles], int tokens, Sums<S>& sums) {
   const int quad = lane() / 4, first_chunk = swizzled(quad, lane() % 4 * 4);
-  // Unrolled for the largest tile, ptxas would unpack so far ahead that it spills.
-#pragma unroll S::kTokenTiles> 8 ? 1 : 2
-  for (int half = 0; half < 2; ++half) {
 #pragma unroll
-    for (int word = 0; word < 2; ++word) {
-      Pair w[2 * S::kRowTiles][4];
+  for (int word = 0; word < 4; ++word) {
+    Pair w[2 * S::kRowTiles][4];
 #pragma unroll
-      for (int i = 0; i < 2 * S::kRowTiles; ++i)
-        Weights::unpack(stage.own_run(i, half), word,
-                        broadcast_half(scales[i], scale_of_word<S::kFormat>(2 * half)), w[i]);
+    for (int i = 0; i < 2 * S::kRowTiles; ++i)
+      Weights::unpack(stage.own_run(i, word / 2), word % 2,
+                      broadcast_half(scales[i], scale_of_word<S::kFormat>(word)), w[i]);
 #pragma unroll
-      for (int j = 0; j < S::kTokenTiles; ++j) {
-        const uint4 x = stage.x[8 * j + quad][first_chunk ^ (2 * half + word)];
+    for (int j = 0; j < S::kTokenTiles; ++j) {
+      // In the largest tile, the branches also keep ptxas from loading so far ahead that it spills.
+      if (S::kTokenTiles > 8 && j > 0 && j % 4 == 0 && tokens <= 8 * j) break;
+      const uint4 x = stage.x[8 * j + quad][first_chunk ^ word];
 #pragma unroll
-        for (int pair = 0; pair < 4; pair += 2) {
+      for (int pair = 0; pair < 4; pair += 2) {
 #pragma unroll
-          for (int i = 0; i < S::kRowTiles; ++i)
-            mma<Weights::kType>(sums[i][j], w[2 * i] + pair, w[2 * i + 1] + pair, &x.x + pair);
-        }
+        for (int i = 0; i < S::kRowTiles; ++i)
+          mma<Weights::kType>(sums[i][j], w[2 * i] + pair, w[2 * i + 1] + pair, &x.x + pair);
       }
     }
   }
@@ -67,7 +65,6 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
   const bool has_tiles = Weights::kStored == Dtype::e4m3 && in.p.w_tile_scales.data;
   StageCopier<S> copier(in.p, in.strides, work);
   copier.prefetch();
-  if (S::kTokens <= 32 && in.ahead) copier.prefetch_ahead(2);
   TileUnits units(in.p, S::own_row());
   wait_for_previous_kernel();
 
@@ -90,14 +87,12 @@ FP4_DEVICE void accumulate(const Parameters& in, const Work& work, Sums<S>& sums
     __syncthreads();
     copier.copy_next(ring[(slot ? slot : S::kSlots) - 1]);
 
-    if (S::kTokens <= 32 && in.ahead && (stage - work.first_stage) % 8 == in.ahead - 1)
-      copier.prefetch_ahead(10 - in.ahead - S::kSlots + 1);
     Pair scales[2 * S::kRowTiles];
 #pragma unroll
     for (int i = 0; i < 2 * S::kRowTiles; ++i)
       scales[i] =
           Weights::scales(copier.has_scales() ? copier.scales(ring[slot], i) : absent_scale);
-    multiply_stage<Weights, S>(ring[slot], scales, sums);
+    multiply_stage<Weights, S>(ring[slot], scales, work.end_token - work.first_token, sums);
     slot = slot + 1 < S::kSlots ? slot + 1 : 0;
   }
   const float factor = (has_tiles ? units.unit() : 1) * Weights::kCorrection;
@@ -196,13 +191,8 @@ void fp4::cuda::launch_mma_async(const Product& given, const Plan& plan, Scratch
   const int64_t chunk = terms > 1 ? std::min(async_chunk_tokens(p, terms), p.m) : p.m;
   PartialSums sums = {nullptr, terms, p.slices, chunk, round_up(p.n, kFinishColumns)};
   if (terms > 1) sums.data = static_cast<float*>(scratch.allocate(sums.bytes()));
-  Parameters in = {Divisor(plan.k_split),
-                   Divisor(terms),
-                   int(ceil_div(p.k, kStageK)),
-                   knob("FP4_AHEAD", 0),
-                   Strides(p),
-                   sums,
-                   p};
+  Parameters in = {
+      Divisor(plan.k_split), Divisor(terms), int(ceil_div(p.k, kStageK)), Strides(p), sums, p};
   for (Corner at; at.token < p.m; at.token += chunk) {
     in.p.x.data = p.x.row(0, at.token);
     in.p.m = in.sums.tokens = std::min(p.m - at.token, chunk);

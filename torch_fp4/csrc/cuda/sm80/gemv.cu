@@ -306,7 +306,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
   constexpr bool kScalesToken = kSource == Source::narrow || kSource == Source::quantized;
   const OwnRow<kLayout, kScalesToken> own_row(p, token, slice, share);
 
-  float* own_sum = partial_sums + 2 * (threadIdx.y * pairs + threadIdx.z) + threadIdx.x / 4;
+  float* own_sums = partial_sums + 2 * threadIdx.y * pairs + threadIdx.x / 4;
   // Every warp has a pair. Behind a test for that, the first loads would be made to wait for x.
   int round = begin;
   do {
@@ -319,8 +319,7 @@ __global__ void __maxnreg__(kSource == Source::wide ? 128 : 64)
       x.multiply(rows[i], sums);
       w.load_next(rows[i]);
       const float sum = sum_diagonals(sums);
-      if ((threadIdx.x & ~4) == 0) *own_sum = sum;
-      own_sum += 2 * step;
+      if ((threadIdx.x & ~4) == 0) own_sums[2 * (round + i * step)] = sum;
     }
     // Left alone, some warps fall microseconds behind, and end with too few loads in flight.
     if (round - begin + (kPairsInFlight + 2) * step <= pairs) __syncthreads();
