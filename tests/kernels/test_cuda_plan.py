@@ -56,7 +56,7 @@ def test_rows_of_half_a_piece_are_copied_for_many_tokens():
     assert plan("nvfp4", 200, 4096, 4096)["w_pass"] == 0
 
 
-@pytest.mark.parametrize("name", [name for name in NVIDIA if name != "h100"])
+@pytest.mark.parametrize("name", [name for name in NVIDIA if NVIDIA[name].capability != 90])
 @pytest.mark.parametrize("x", ["bfloat16", "float16"])
 def test_other_cards_pipeline_a_batch(name, x):
     assert plan("nvfp4", 64, 28672, 4096, NVIDIA[name], x=x)["kernel"] == "mma_async"
@@ -69,7 +69,7 @@ def test_matmul_serves_only_many_tokens_and_can_be_turned_off():
     with route_mode.force("off"):
         assert plan("nvfp4", 4096, 4096, 4096, b200)["kernel"] != "matmul"
     for card in NVIDIA.values():
-        most = 256 if card == H100 else 64
+        most = 256 if card.capability == 90 else 64
         for m, is_offered in (most, False), (most + 1, True):
             plans = planner.shortlist(planner.query("nvfp4", m, 4096, 4112, card=card))
             assert any(each.startswith("matmul") for each in plans) == is_offered
@@ -145,7 +145,7 @@ def test_invariant_plans_sum_in_one_order(format, batches, n, blocks, kind, card
     assert all(each["blocks"] > 0 for each in plans)
 
 
-@pytest.mark.parametrize("name", [name for name in NVIDIA if name != "h100"])
+@pytest.mark.parametrize("name", [name for name in NVIDIA if NVIDIA[name].capability != 90])
 def test_only_hopper_has_wgmma(name):
     assert {kernel.split()[0] for kernel in planner.kernels(NVIDIA[name])} == {
         "gemv",
@@ -154,6 +154,14 @@ def test_only_hopper_has_wgmma(name):
         "mma_async",
         "matmul",
     }
+
+
+def test_estimates_follow_the_bandwidth_that_a_card_reports():
+    def least_us(bandwidth):
+        card = H100._replace(memory_gb_per_s=bandwidth)
+        return min(planner.estimates_us(planner.query("nvfp4", 1, 28672, 4096, card=card)))
+
+    assert least_us(0) == least_us(3350) < least_us(2000)
 
 
 def test_few_rows_are_split_along_k_to_fill_the_card():

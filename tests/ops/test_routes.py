@@ -432,6 +432,7 @@ def test_a_card_keeps_its_routes_whichever_code_was_built(monkeypatch, minor, ha
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(planner, "_memory_gb_per_s", lambda index: 0)
     assert planner.current_card().hardware_capability == hardware
     assert routes.capability_of(torch.device("cuda")) == hardware
 

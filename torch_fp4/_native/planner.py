@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ class Card(NamedTuple):
     capability: int  # for AMD, the number after "gfx"
     sm_count: int
     hardware: int | None = None  # the card's own capability, such as 103
+    memory_gb_per_s: int = 0  # or else that of its architecture's best-known card
 
     @property
     def hardware_capability(self) -> int:
@@ -36,6 +37,7 @@ CARDS = {
     "rtx3090": Card(80, 82, 86),
     "rtx4090": Card(80, 128, 89),
     "h100": Card(90, 132),
+    "h200": Card(90, 132, 90, 4800),
     "b200": Card(100, 148),
     "rtx5090": Card(120, 170),
     "mi300x": Card(942, 304),
@@ -54,7 +56,7 @@ class Query(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("capability", "sm_count", "hardware"),
+            *("capability", "sm_count", "hardware", "memory_gb_per_s"),
             *("format", "m", "n", "k", "slices"),
             *("x_dtype", "quantize_x", "shuffled_w", "scale_layout"),
             *("grouped", "batch_invariant", "allows_fp8", "fp8_weights"),
@@ -68,7 +70,8 @@ class Query(ctypes.Structure):
 
 def current_card() -> Card:
     """The card of torch's current device."""
-    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    index = torch.cuda.current_device()
+    device = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         # Any other card is refused by the first call on it.
         gfx = 950 if device.gcnArchName.startswith("gfx950") else 942
@@ -76,7 +79,15 @@ def current_card() -> Card:
     built = {int(name.strip("sm_af")) for name in _native.build_info().architectures}
     capability = 10 * device.major
     hardware = capability + device.minor
-    return Card(capability if capability in built else 80, device.multi_processor_count, hardware)
+    code = capability if capability in built else 80
+    return Card(code, device.multi_processor_count, hardware, _memory_gb_per_s(index))
+
+
+@cache
+def _memory_gb_per_s(index: int) -> int:
+    """As csrc/cuda/backend.cu computes it. The driver is slow to tell the clock."""
+    device = torch.cuda.get_device_properties(index)
+    return int(device.memory_clock_rate * device.memory_bus_width // 4_000_000)
 
 
 def query(
@@ -98,7 +109,7 @@ def query(
 ) -> Query:
     """A product of contiguous tensors. If grouped, m is all rows."""
     return Query(
-        *(card.capability, card.sm_count, card.hardware_capability),
+        *(card.capability, card.sm_count, card.hardware_capability, card.memory_gb_per_s),
         *(_FORMATS.index(format), m, n, k, slices),
         *(_X_KINDS.index(x), quantize_x, w_layout == "aiter", _SCALE_LAYOUTS.index(scale_layout)),
         *(grouped, batch_invariant, precision == "fp8", fp8_weights),

@@ -7,7 +7,7 @@ namespace fp4 {
 
 // A card, and a product of contiguous operands. Enumerations come as their numbers.
 struct PlanQuery {
-  int64_t capability, sm_count, hardware;
+  int64_t capability, sm_count, hardware, memory_gb_per_s;
   int64_t format, m, n, k, slices;
   int64_t x_dtype, quantize_x, shuffled_w, scale_layout;
   int64_t grouped, batch_invariant, allows_fp8, fp8_weights;

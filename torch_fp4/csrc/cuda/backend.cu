@@ -27,7 +27,11 @@ Card read_card(int device) {
   };
   const int hardware =
       10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor);
-  return {probe.ptxVersion, read(cudaDevAttrMultiProcessorCount), architecture_of(hardware)};
+  // The clock is in kHz, and the bus moves its width in bits twice in a cycle.
+  const int memory_gb_per_s =
+      int64_t(read(cudaDevAttrMemoryClockRate)) * read(cudaDevAttrGlobalMemoryBusWidth) / 4'000'000;
+  return describe_card(probe.ptxVersion, read(cudaDevAttrMultiProcessorCount), hardware,
+                       memory_gb_per_s);
 }
 
 constexpr int64_t kMaxSideStreams = 32;  // as many as the hardware has queues

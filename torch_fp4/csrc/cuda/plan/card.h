@@ -6,7 +6,7 @@
 namespace fp4::cuda {
 
 // The published figures of an architecture's best-known card. Its other cards are taken to have the
-// same rates for each multiprocessor.
+// same rates for each multiprocessor, except for the memory bandwidth, which a card reports.
 struct Architecture {
   int capability;
   int sm_count;
@@ -47,8 +47,16 @@ struct Card {
   constexpr bool has_wgmma() const { return capability == 90; }
 };
 
+// A bandwidth of zero is unknown.
+constexpr Card describe_card(int capability, int sm_count, int hardware, int memory_gb_per_s) {
+  Architecture architecture = architecture_of(hardware);
+  if (memory_gb_per_s > 0)
+    architecture.memory_gb_per_s = memory_gb_per_s * architecture.sm_count / sm_count;
+  return {capability, sm_count, architecture};
+}
+
 constexpr Card card_of(const PlanQuery& query) {
-  return {int(query.capability), int(query.sm_count), architecture_of(int(query.hardware))};
+  return describe_card(query.capability, query.sm_count, query.hardware, query.memory_gb_per_s);
 }
 
 // A cluster lies within one of the chip's groups of multiprocessors, which not every size divides.
