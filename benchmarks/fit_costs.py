@@ -34,6 +34,8 @@ _USUAL_ERROR = 0.05  # larger ones count linearly
 _FOLDS = 4
 
 Floats = NDArray[np.float64]
+Free = list[int] | slice  # the constants that a fit may change
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -78,22 +80,32 @@ def with_costs(header: str, costs: Floats) -> str:
     return _CONSTANT.sub(lambda match: f"double {match[1]} = {next(values):.4g};", header)
 
 
-def fit(contests: Sequence[Contest], costs: Floats) -> Floats:
+def places_of(header: str, prefixes: Sequence[str]) -> list[int]:
+    names = [name for name, _ in _CONSTANT.findall(header)]
+    return [place for place, name in enumerate(names) if name.startswith(tuple(prefixes))]
+
+
+def fit(contests: Sequence[Contest], costs: Floats, free: Free = _ALL) -> Floats:
+    def changed(log_changes: Floats) -> Floats:
+        result = costs.copy()
+        result[free] *= np.exp(log_changes)
+        return result
+
     def residuals(log_changes: Floats) -> Floats:
-        errors = [contest.errors(costs * np.exp(log_changes)) for contest in contests]
+        trial = changed(log_changes)
+        errors = [contest.errors(trial) for contest in contests]
         return np.concatenate([*errors, _CHANGE_WEIGHT * log_changes])
 
-    start = np.zeros_like(costs)
+    start = np.zeros_like(costs[free])
     solution = least_squares(residuals, start, loss="soft_l1", f_scale=_USUAL_ERROR, ftol=1e-3)
-    fitted: Floats = costs * np.exp(solution.x)
-    return fitted
+    return changed(solution.x)
 
 
-def held_out_regrets(contests: Sequence[Contest], costs: Floats) -> list[float]:
+def held_out_regrets(contests: Sequence[Contest], costs: Floats, free: Free = _ALL) -> list[float]:
     """Each product's regret under constants that were fitted without it."""
     regrets = []
     for fold in range(_FOLDS):
-        fitted = fit([each for i, each in enumerate(contests) if i % _FOLDS != fold], costs)
+        fitted = fit([each for i, each in enumerate(contests) if i % _FOLDS != fold], costs, free)
         regrets += [contest.regret(fitted) for contest in contests[fold::_FOLDS]]
     return regrets
 
@@ -107,6 +119,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("timings", nargs="*", type=Path, default=TIMINGS, help="from bench --json")
     parser.add_argument("--write", action="store_true", help=f"put the fit in {HEADER.name}")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[""],
+        metavar="PREFIX",
+        help="fit only the constants whose names start so",
+    )
     arguments = parser.parse_args(argv)
     try:
         contests = read_contests(arguments.timings)
@@ -115,13 +134,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if len(contests) < _FOLDS:
         parser.error(f"needs {_FOLDS} or more rows of bench --group plans, got {len(contests)}")
     header = HEADER.read_text()
-    costs = read_costs(header)
+    costs, free = read_costs(header), places_of(header, arguments.only)
+    if not free:
+        parser.error(f"--only: {HEADER.name} has no constant whose name starts so")
     print(f"{len(contests)} products, {sum(len(each.places) for each in contests)} plans")
     print(f"Regret as it is: {_summary([contest.regret(costs) for contest in contests])}")
-    held_out = held_out_regrets(contests, costs)
+    held_out = held_out_regrets(contests, costs, free)
     print(f"Regret after a fit, on products left out of it: {_summary(held_out)}")
     if arguments.write:
-        HEADER.write_text(with_costs(header, fit(contests, costs)))
+        HEADER.write_text(with_costs(header, fit(contests, costs, free)))
 
 
 if __name__ == "__main__":

@@ -169,10 +169,13 @@ def calls(card: planner.Card) -> Iterator[tuple[str, Callable[[str], Tensor]]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--match", default="", help="only the calls whose names contain this")
+    parser.add_argument("--skip", help="leave out the calls whose names start with this")
     parser.add_argument("--part", type=int, nargs=2, default=(0, 1), metavar=("INDEX", "COUNT"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     chosen = [each for each in calls(planner.current_card()) if arguments.match in each[0]]
+    if arguments.skip:
+        chosen = [each for each in chosen if not each[0].startswith(arguments.skip)]
     index, count = arguments.part
     for name, call in chosen[index::count]:
         # Before the call, so that a tool's report follows the name that it belongs to.

@@ -33,6 +33,8 @@ CPU_TESTS = (
 )
 # Padding keeps a read past one tensor from landing in the next.
 CUDA_TOOLS = {"memcheck": ["--padding=512"], "racecheck": [], "initcheck": []}
+# These cannot follow cuBLAS's kernels. They report races in them, and their results as unwritten.
+WITHOUT_CUBLAS = ("racecheck", "initcheck")
 
 
 def sanitize_cpu(pytest_arguments: list[str]) -> bool:
@@ -133,6 +135,7 @@ def sanitize_cuda(arguments: argparse.Namespace) -> bool:
         options = [f"--tool={tool}", "--error-exitcode=1", "--show-backtrace=device"]
         for part in range(arguments.parts):
             share = [f"--match={arguments.match}", "--part", str(part), str(arguments.parts)]
+            share += ["--skip=matmul"] if tool in WITHOUT_CUBLAS else []
             command = [program, *options, *CUDA_TOOLS[tool], *calls, *share]
             jobs[arguments.logs / f"{tool}-{part}.log"] = command
 

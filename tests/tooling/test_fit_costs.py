@@ -20,7 +20,7 @@ from benchmarks import fit_costs
 H100 = planner.CARDS["h100"]
 HEADER = fit_costs.HEADER.read_text()
 COSTS = fit_costs.read_costs(HEADER)
-PRODUCTS = [query_of(row.case, H100) for row in GROUPS["plans"][:150]]
+PRODUCTS = [query_of(row.case, H100) for row in GROUPS["plans"][-400:-250]]
 SMALL = [Row(Case("nvfp4", m, 64, 256), "plans") for m in (1, 5, 20, 70)]
 
 

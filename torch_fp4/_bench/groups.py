@@ -300,4 +300,10 @@ GROUPS: dict[str, list[Row]] = {
     ],
     "cpu": _rows(_FORMATS, [(1, 4096, 14336), (16, 4096, 4096), (256, 4096, 4096)]),
 }
+# Real layers come first, so that a run which is cut short has them.
+_PLANNED_GROUPS = "m4 m16 batches middle middle_fp8 m2048 prefill prefill_fp8 narrow_x float16"
+_PLANNED_GROUPS += " layers packed mxfp4_mm moe sweep"
+GROUPS["plans"][:0] = dict.fromkeys(
+    Row(row.case, "plans") for name in _PLANNED_GROUPS.split() for row in GROUPS[name]
+)
 DEFAULT_GROUPS = {"cpu": ["cpu"], "cuda": ["m1_between", "m16_between", "gemv", "m1", "m16"]}

@@ -1,6 +1,7 @@
 """Measures a row against its rivals. A contender's failure costs only its own cell."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -27,7 +28,11 @@ _RIVALS_BY_JOB: dict[str, dict[str, _Prepare]] = {
 }
 _RIVALS_OF_LAYERS: dict[str, _Prepare] = {"floor": experts.read_floor, "bf16": experts.dense}
 # These rivals are torch_fp4 itself, on a row that differs in one respect.
-_OWN_RIVALS: dict[str, Callable[[Row], Row]] = {"bf16_x": Row.with_bfloat16_x, "exact": Row.exact}
+_OWN_RIVALS: dict[str, Callable[[Row], Row]] = {
+    "bf16_x": Row.with_bfloat16_x,
+    "exact": Row.exact,
+    "usual": partial(dataclasses.replace, batch_invariant=False),
+}
 RIVALS = ("floor", "copy", *_DENSE, *_OWN_RIVALS, "humming", "humming_fp8", "marlin")
 GPU_ONLY_RIVALS = ("floor", "humming", "humming_fp8", "marlin")
 _MOST_CACHED_SHARE_OF_MEMORY = 0.25

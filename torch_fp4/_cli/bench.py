@@ -174,7 +174,7 @@ def _rivals(requested: list[str] | None, device: torch.device) -> list[str]:
     if requested is None:
         if device.type == "cpu":
             return ["copy", "bf16", "float32"]
-        requested = ["floor", "copy", "bf16", "bf16_x", "exact"]
+        requested = ["floor", "copy", "bf16", "bf16_x", "exact", "usual"]
         requested += ["humming"] if rivals.humming() else []
     if "none" in requested and set(requested) != {"none"}:
         raise UsageError("--rivals none cannot be combined with a rival")

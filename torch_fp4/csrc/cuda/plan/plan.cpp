@@ -98,7 +98,9 @@ std::vector<Plan> shortlisted_plans(const Product& p, const Card& card) {
 
 double estimate_us(const Product& p, const Plan& plan, const Card& card, const Costs& costs) {
   const auto estimate = descriptor_of(plan.kernel).estimate_us;
-  return norm_pass_us(p, plan, costs) +
+  const int launches = 1 + plan.x_pass + plan.w_pass;
+  return (card.capability < 90 ? launches * costs.serial_launch_us : 0) +
+         norm_pass_us(p, plan, costs) +
          (plan.w_pass
               ? w_pass_us(p, card, costs) + estimate(with_aligned_rows(p), plan, card, costs)
               : estimate(p, plan, card, costs));

@@ -53,17 +53,22 @@ FP4_DEVICE uint32_t swizzled(uint32_t token, uint32_t chunk) {
   return chunk ^ (token % 2 * 2 + chunk / 8);
 }
 
-// In bytes.
+// In bytes, and an address.
 struct Strides {
   RowSteps codes, scales;
   uint32_t four_scales;
   int64_t part_of_x;
+  uintptr_t scales_end;  // tiled layouts end in a whole word
 
   explicit Strides(const Product& p)
       : codes(RowSteps::of_codes(p)),
         scales(RowSteps::of_scales(p)),
         four_scales(scale_column_offset(p.w.scales.layout, 4)),
-        part_of_x(p.slices * p.x.slice_stride) {}
+        part_of_x(p.slices * p.x.slice_stride),
+        scales_end(p.w.scales.layout == ScaleLayout::row
+                       ? reinterpret_cast<uintptr_t>(p.w.scales.row(p.slices - 1, p.n - 1)) +
+                             p.k / block_size(p.format)
+                       : UINTPTR_MAX) {}
 };
 
 // What one block does.
@@ -167,11 +172,21 @@ class StageCopier {
       const uint32_t to = own + i * sizeof(Stage::scales[0][0]) + 4 * lane();
       const uint8_t* from = scales_[i % 2] + strides_.scales.to(i / 2, 0);
       if constexpr (kNearEdge) {
-        copy_word_in_part(to, from, has_row(i) ? min(max(bytes, 0), 4) : 0);
+        copy_first_bytes(to, from, has_row(i) ? min(max(bytes, 0), 4) : 0);
       } else {
         copy_word_if(bytes > 0, to, from);
       }
     }
+  }
+
+  // The rest of the word becomes zeros. cp.async may read all of it, even past the tensor's end.
+  FP4_DEVICE void copy_first_bytes(uint32_t to, const uint8_t* from, int bytes) const {
+    if (bytes == 0 || reinterpret_cast<uintptr_t>(from) + 4 <= strides_.scales_end)
+      return copy_word_in_part(to, from, bytes);
+    uint32_t word = 0;
+#pragma unroll 1
+    for (int i = 0; i < bytes; ++i) word |= load<uint8_t>(from + i) << 8 * i;
+    *static_cast<uint32_t*>(__cvta_shared_to_generic(to)) = word;
   }
 
   template <bool kNearEdge>

@@ -48,6 +48,7 @@ double general_mma_us(const Product& p, const Plan& plan, const Card& card, cons
   const double latency = c.mma_step_latency_us * steps * ceil_div(warps, resident);
   const double read = weight_read_us(p, card, c);
   const double ends = (p.grouped ? c.mma_grouped_start_us : c.mma_start_us) +
+                      c.mma_reduce_us * plan.k_split +
                       std::min(c.mma_ramp_read_factor * read, c.mma_ramp_most_us);
   return (plan.x_pass ? x_pass_us(p, 0, c) : 0) + ends + slowest(issue, latency, read);
 }

@@ -49,7 +49,8 @@ double mma_async_us(const Product& p, const Plan& plan, const Card& card, const 
   const double issue = c.async_unpack_us * tile.rows / 64 + c.async_load_x_us * tile.tokens / 8;
   const double stage = slowest(tensor, issue + c.async_contention_factor * tensor);
   // A block that has a multiprocessor to itself leaves its stalls unfilled.
-  const double busy = stages * (per_sm * stage + waves * c.async_stall_us);
+  const double stall = c.async_stall_us + c.async_stall_factor * stage;
+  const double busy = stages * (per_sm * stage + waves * stall);
   const double latency = waves * stages * c.async_latency_us / (async_slots(tile, p.w.dtype) - 1);
   const double loop = slowest(busy, latency, c.async_read_factor * weight_read_us(p, card, c));
 
