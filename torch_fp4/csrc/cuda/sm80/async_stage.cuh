@@ -181,12 +181,16 @@ class StageCopier {
 
   // The rest of the word becomes zeros. cp.async may read all of it, even past the tensor's end.
   FP4_DEVICE void copy_first_bytes(uint32_t to, const uint8_t* from, int bytes) const {
-    if (bytes == 0 || reinterpret_cast<uintptr_t>(from) + 4 <= strides_.scales_end)
-      return copy_word_in_part(to, from, bytes);
-    uint32_t word = 0;
-#pragma unroll 1
-    for (int i = 0; i < bytes; ++i) word |= load<uint8_t>(from + i) << 8 * i;
-    *static_cast<uint32_t*>(__cvta_shared_to_generic(to)) = word;
+    const bool is_cut = bytes > 0 && reinterpret_cast<uintptr_t>(from) + 4 > strides_.scales_end;
+    uint32_t each[3] = {};
+#pragma unroll
+    for (int i = 0; i < 3; ++i) load_if<1>(is_cut && i < bytes, from + i, each[i]);
+    if (is_cut) {
+      *static_cast<uint32_t*>(__cvta_shared_to_generic(to)) =
+          each[0] | each[1] << 8 | each[2] << 16;
+    } else {
+      copy_word_in_part(to, from, bytes);
+    }
   }
 
   template <bool kNearEdge>
