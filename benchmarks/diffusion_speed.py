@@ -19,6 +19,7 @@ from torch import Tensor
 
 import torch_fp4
 from benchmarks import harness, models
+from torch_fp4._formats import PRECISIONS
 
 # The class's defaults are FLUX.1's.
 SHAPES: dict[str, dict[str, Any]] = {"flux.1-schnell": {}}
@@ -107,7 +108,7 @@ def _time_steps(model: Any, inputs: dict[str, Tensor]) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.make_parser(__doc__, SHAPES, "flux.1-schnell")
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_VARIANTS)
-    parser.add_argument("--precision", nargs="+", choices=("exact", "fp8"), default=["exact"])
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["exact"])
     parser.add_argument("--size", type=int, default=1024, help="the image's side, in pixels")
     parser.add_argument("--compile", action="store_true", help="compile the repeated blocks")
     arguments = parser.parse_args(argv)

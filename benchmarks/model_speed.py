@@ -24,6 +24,7 @@ from transformers.generation.streamers import BaseStreamer
 
 import torch_fp4
 from benchmarks import harness, models
+from torch_fp4._formats import PRECISIONS
 
 _VARIANTS = [
     f"{format}-{way}"
@@ -116,7 +117,7 @@ def _prompts(text: str) -> tuple[int, int]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("--variants", nargs="+", choices=_VARIANTS, default=_USUAL_VARIANTS)
-    parser.add_argument("--precision", nargs="+", choices=("exact", "fp8"), default=["exact"])
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["exact"])
     usual_prompts = [(1, 128), (16, 128), (1, 4096)]
     parser.add_argument(
         "--prompts", nargs="+", type=_prompts, default=usual_prompts, metavar="BATCHxLENGTH"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_fp4 import _native
+from torch_fp4._formats import PRECISIONS
 from torch_fp4._testing import reference
 from torch_fp4._testing.cases import FLOAT_KINDS, X_KINDS, Case
 
@@ -58,7 +59,7 @@ def add_product_arguments(parser: argparse.ArgumentParser) -> None:
         "--scale-layout", choices=reference.SCALE_LAYOUTS["mxfp4"], help="default: row"
     )
     products.add_argument(
-        "--precision", choices=("exact", "fp8"), help="fp8 permits rounding; default: exact"
+        "--precision", choices=PRECISIONS, help="fp8 permits rounding; default: exact"
     )
 
 
