@@ -123,6 +123,27 @@ def test_other_kinds_of_layer(make, device, compare):
     compare(make().to(device))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
+def test_the_prompt_takes_the_fused_norms_and_forward_does_not(family, monkeypatch):
+    model, calls = prepare_for_generation(packed_model(family)), []
+    kind = type(model.model.norm)
+    usual = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda norm, x: calls.append(norm) or usual(norm, x))
+    model.generate(TOKENS, max_new_tokens=2)
+    assert not calls
+    model(TOKENS)
+    assert set(calls) == {each for each in model.modules() if type(each) is kind}
+
+
+def test_autocast_to_the_models_own_dtype_changes_nothing(device, reasons):
+    model = prepare_for_generation(packed_model("qwen3").to(device, torch.bfloat16))
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(TOKENS.to(device), **options)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        assert_same_results(expected, model.generate(TOKENS.to(device), **options))
+    assert not reasons()
+
+
 def test_activations_stay_quantised(compare):
     compare(torch_fp4.quantize_model(float_model(), "mxfp4", quantize_x=True))
 

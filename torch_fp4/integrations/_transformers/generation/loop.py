@@ -16,6 +16,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from torch_fp4.integrations._transformers.generation.decoder import Decoder
 from torch_fp4.integrations._transformers.generation.graphs import turn_on
+from torch_fp4.integrations._transformers.generation.norms import with_fused_norms
 
 # cuDNN's attention, which torch prefers on some cards, compiles a kernel for every new length.
 _PREFILL_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -45,7 +46,7 @@ def decode(
 
     with turn_on(model.device) as record, Decoder(model, cache, mask, positions, record) as decoder:
         with sdpa_kernel(_PREFILL_ATTENTION):
-            logits = model._prefill(input_ids, config, model_kwargs).logits[:, -1]
+            logits = with_fused_norms(model)._prefill(input_ids, config, model_kwargs).logits[:, -1]
         while True:
             logits = logits.to(input_ids.device, torch.float32)
             processed = logits_processor(input_ids, logits)

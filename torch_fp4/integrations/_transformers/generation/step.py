@@ -14,13 +14,12 @@ from transformers.activations import ACT2CLS
 
 from torch_fp4._models.fusion import FusedPart
 from torch_fp4.integrations._transformers.generation.attention import LayerCache, Settings, attend
+from torch_fp4.integrations._transformers.generation.norms import norm_options, normalize
 from torch_fp4.nn import Linear
 from torch_fp4.nn._call import call_op
 from torch_fp4.nn._precision import keywords
 
 Rotations = dict[str | None, Tensor]  # by the type of layer, or under None if all rotate alike
-
-_SHIFTED_NORMS = {"GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm"}  # store their weight less one
 
 
 def rotations(decoder: Any, positions: Tensor, like: Tensor) -> Rotations:
@@ -49,7 +48,7 @@ def hidden_states(decoder: Any, x: Tensor, caches: list[LayerCache], turns: Rota
         q, k, v = _queries_keys_values(x, layer.input_layernorm, attention)
         mixed = attend(q, k, v, rotation, cache, _settings(attention, windows[index]))
         x = _finish_layer(layer, mixed, x)
-    return _normalize(x, decoder.norm)
+    return normalize(x, decoder.norm)
 
 
 def logits(model: Any, hidden: Tensor) -> Tensor:
@@ -82,21 +81,21 @@ def _settings(attention: Any, window: int) -> Settings:
     if not hasattr(attention, "q_norm"):
         return settings
     q_norm, k_norm = attention.q_norm, attention.k_norm
-    return settings._replace(q_norm=q_norm.weight, k_norm=k_norm.weight, **_norm_options(q_norm))
+    return settings._replace(q_norm=q_norm.weight, k_norm=k_norm.weight, **norm_options(q_norm))
 
 
 def _finish_layer(layer: Any, mixed: Tensor, x: Tensor) -> Tensor:
     """All that follows attention."""
     out, mlp, norm = layer.self_attn.o_proj, layer.mlp, layer.post_attention_layernorm
     if hasattr(layer, "pre_feedforward_layernorm"):  # from Gemma 2 on, updates have norms too
-        x = x + _normalize(out(mixed), norm)
+        x = x + normalize(out(mixed), norm)
         update = mlp.down_proj(_gated(x, layer.pre_feedforward_layernorm, mlp))
-        x = x + _normalize(update, layer.post_feedforward_layernorm)
+        x = x + normalize(update, layer.post_feedforward_layernorm)
         return x * layer.layer_scalar if hasattr(layer, "layer_scalar") else x
     x = _add_product(x, out, mixed)
     if not hasattr(mlp, "experts"):
         return _add_product(x, mlp.down_proj, _gated(x, norm, mlp))
-    mixture = mlp(_normalize(x, norm)[:, None])
+    mixture = mlp(normalize(x, norm)[:, None])
     update = mixture[0] if isinstance(mixture, tuple) else mixture  # gpt-oss adds the routing
     result: Tensor = x + update[:, 0]
     return result
@@ -117,7 +116,7 @@ def _project(x: Tensor, norm: Any, owner: Any, whole: str, parts: tuple[str, ...
     if fused := _fused(owner, whole, parts):
         columns = _norm_product(torch.ops.fp4.norm_gemm.default, x, norm, fused)
         return list(columns.split([layer.out_features for layer in layers], dim=1))
-    x = _normalize(x, norm)
+    x = normalize(x, norm)
     return [layer(x) for layer in layers]
 
 
@@ -135,7 +134,7 @@ def _is_weight_only(layer: Any) -> bool:
 
 def _norm_product(op: Any, x: Tensor, norm: Any, layer: Linear) -> Tensor:
     codes, scale, global_scale, bias = layer._tensors()
-    options = keywords(layer.format, layer._precision) | _norm_options(norm)
+    options = keywords(layer.format, layer._precision) | norm_options(norm)
     return call_op(op, (x, codes, scale, norm.weight, global_scale, bias), options)
 
 
@@ -147,17 +146,3 @@ def _add_product(residual: Tensor, layer: Any, x: Tensor) -> Tensor:
     return call_op(
         torch.ops.fp4.gemm_add.default, operands, keywords(layer.format, layer._precision)
     )
-
-
-def _norm_options(norm: Any) -> dict[str, Any]:
-    eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
-    return {"eps": eps, "norm_shift": float(type(norm).__name__ in _SHIFTED_NORMS)}
-
-
-def _normalize(x: Tensor, norm: Any) -> Tensor:
-    """In one or two kernels, where the module takes eight."""
-    options = _norm_options(norm)
-    if not options["norm_shift"]:
-        return torch.rms_norm(x, norm.weight.shape, norm.weight, options["eps"])
-    unit = torch.rms_norm(x, norm.weight.shape, None, options["eps"])
-    return torch.addcmul(unit, unit, norm.weight)
