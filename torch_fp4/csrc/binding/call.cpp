@@ -96,39 +96,43 @@ void Call::multiply(const Operand& x, const void* w, float* sums, int64_t m, int
   aoti_torch_delete_tensor_object(AtenTensorHandle(stack[0]));
 }
 
+template <class Context>
+Context Call::gpu_context() {
+  return {device_.index, stream_, *this, *this};
+}
+
 void Call::run(const Product& product, int64_t streams) {
   if (device_.is_cpu()) return cpu::multiply(product, cpu_context(*this));
-  if constexpr (kWithGpu) gpu::multiply(product, streams, {device_.index, stream_, *this, *this});
+  if constexpr (kWithGpu) gpu::multiply(product, streams, gpu_context<gpu::Context>());
 }
 
 void Call::run(const Quantization& problem) {
   if (device_.is_cpu()) return cpu::quantize(problem, cpu_context(*this));
-  if constexpr (kWithGpu) gpu::quantize(problem, {device_.index, stream_, *this, *this});
+  if constexpr (kWithGpu) gpu::quantize(problem, gpu_context<gpu::Context>());
 }
 
 void Call::run(const Dequantization& problem) {
   if (device_.is_cpu()) return cpu::dequantize(problem, cpu_context(*this));
-  if constexpr (kWithGpu) gpu::dequantize(problem, {device_.index, stream_, *this, *this});
+  if constexpr (kWithGpu) gpu::dequantize(problem, gpu_context<gpu::Context>());
 }
 
 void Call::run([[maybe_unused]] const Attention& problem) {
 #ifdef FP4_WITH_CUDA
-  if (!device_.is_cpu()) return cuda::attend(problem, {device_.index, stream_, *this, *this});
+  if (!device_.is_cpu()) return cuda::attend(problem, gpu_context<gpu::Context>());
 #endif
   throw std::invalid_argument("the attention kernel runs only on NVIDIA GPUs");
 }
 
 bool Call::try_to_run([[maybe_unused]] const ExpertLayer& layer) {
 #ifdef FP4_WITH_CUDA
-  if (!device_.is_cpu()) return cuda::apply_experts(layer, {device_.index, stream_, *this, *this});
+  if (!device_.is_cpu()) return cuda::apply_experts(layer, gpu_context<gpu::Context>());
 #endif
   return false;
 }
 
 bool Call::try_with_fp8_weights([[maybe_unused]] const Product& product) {
 #ifdef FP4_WITH_CUDA
-  if (!device_.is_cpu())
-    return cuda::multiply_fp8_weights(product, {device_.index, stream_, *this, *this});
+  if (!device_.is_cpu()) return cuda::multiply_fp8_weights(product, gpu_context<gpu::Context>());
 #endif
   return false;
 }

@@ -33,6 +33,8 @@ class Call final : private Scratch, private Matmul {
   bool try_with_fp8_weights(const Product& product);
 
  private:
+  template <class Context>
+  Context gpu_context();
   void* allocate(size_t bytes) override;
   void multiply(const Operand& x, const void* w, float* sums, int64_t m, int64_t n,
                 int64_t k) override;

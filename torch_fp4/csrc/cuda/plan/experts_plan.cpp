@@ -45,7 +45,7 @@ int chunk_tokens(const ExpertLayer& layer, bool uses_fp8) {
 // Rounding takes a pass over every assignment's row before each projection. That pays only if an
 // expert has enough tokens, and each element of a row meets enough weights.
 bool suits_fp8(const ExpertLayer& layer, const Card& card) {
-  const auto [shorter, longer] = std::minmax(layer.gate_up.k, layer.down.k);
+  const int64_t shorter = std::min(layer.gate_up.k, layer.down.k);
   if (!layer.allows_fp8 || layer.batch_invariant || !card.has_wgmma() ||
       layer.x.dtype != Dtype::bfloat16 || shorter > kLongestFp8Chain ||
       layer.experts() * std::max(layer.gate_up.n, layer.down.n) > kMostFp8Rows)

@@ -1,4 +1,4 @@
-"""A covered model's RMS norms in one or two kernels each, where transformers' modules take eight."""
+"""RMS norms in one or two kernels each, where the modules of transformers take eight."""
 
 import copy
 from functools import partial
