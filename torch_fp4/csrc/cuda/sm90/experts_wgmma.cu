@@ -179,7 +179,7 @@ FP4_DEVICE void produce(const Parameters& in, SharedMemory<LossyShape> shared, i
 #pragma unroll 1
     for (int i = 0; i < in.stages; ++i) {
       uint32_t full;
-      const uint32_t stage = ring.claim(tokens, S::kStages, full);
+      const uint32_t stage = ring.claim(tokens, S::kTokenBoxes, S::kStages, full);
       if (!is_elected()) continue;
       in.w.copy(stage + S::kCodesOffset, full, task.tokens.expert, task.first_row,
                 i * S::kCodeBytes);

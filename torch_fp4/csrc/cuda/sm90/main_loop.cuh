@@ -33,22 +33,30 @@ FP4_DEVICE void multiply_stages(RingReader<S>& ring, int first, int end, Decoder
     if (!kLoadsAhead) load_next();
     const uint32_t stage = next_stage, previous = ticket;
     ticket = next_ticket;
+    const auto multiply_steps = [&](int first_step, int end_step) {
 #pragma unroll
-    for (int step = 0; step < kSteps; step += kBatch) {
-      uint32_t a[kBatch][4];
-      decoder(step, a);
-      if (kLoadsAhead && step + kBatch == kSteps && i + S::kTeams < end) load_next();
-      begin_wgmmas();
+      for (int step = first_step; step < end_step; step += kBatch) {
+        uint32_t a[kBatch][4];
+        decoder(step, a);
+        if (kLoadsAhead && step + kBatch == kSteps && i + S::kTeams < end) load_next();
+        begin_wgmmas();
 #pragma unroll
-      for (int j = 0; j < kBatch; ++j) {
-        const uint32_t offset = (step + j) / 4 * S::kTokenBoxSize + (step + j) % 4 * 32;
-        wgmma<kTypes>(sums, a[j], describe_tokens(stage, offset),
-                      !kOverwrite || step + j > 0 || i > first);
+        for (int j = 0; j < kBatch; ++j) {
+          const uint32_t offset = (step + j) / 4 * S::kTokenBoxSize + (step + j) % 4 * 32;
+          wgmma<kTypes>(sums, a[j], describe_tokens(stage, offset),
+                        !kOverwrite || step + j > 0 || i > first);
+        }
+        commit_wgmmas();
+        wait_for_wgmmas<1>();
+        if (!kDrains && step == 0) ring.release(previous, i > first);
       }
-      commit_wgmmas();
-      wait_for_wgmmas<1>();
-      if (!kDrains && step == 0) ring.release(previous, i > first);
+    };
+    multiply_steps(0, kSteps / 2);
+    if constexpr (S::kHalvesLastStage) {
+      static_assert(!kDrains, "the stage is released after the loop");
+      if (decoder.is_half_stage(i)) break;
     }
+    multiply_steps(kSteps / 2, kSteps);
     if (kDrains) wait_for_wgmmas<0>(), ring.release(ticket, true);
   }
   wait_for_wgmmas<0>();
@@ -77,7 +85,7 @@ class UnpackingMath {
 
   // Waits for the previous kernel.
   FP4_DEVICE UnpackingMath(const Product& p, const ScaleSteps& steps, const Work& work)
-      : stream_(p, steps, work) {
+      : k_(p.k), stream_(p, steps, work) {
     wait_for_previous_kernel();
     stream_.request(work.first_stage + S::team());
   }
@@ -93,6 +101,7 @@ class UnpackingMath {
     scales_ = PieceScales<kFormat, kType>(stream_.bytes);
     stream_.request(stage + S::kTeams);
   }
+  FP4_DEVICE bool is_half_stage(int stage) const { return S::is_half_stage(stage, k_); }
   FP4_DEVICE void load(uint32_t codes) { codes_.load(codes); }
   template <int kBatch>
   FP4_DEVICE void operator()(int first_step, uint32_t (&a)[kBatch][4]) const {
@@ -100,6 +109,7 @@ class UnpackingMath {
   }
 
  private:
+  int k_;
   ScaleStream<kFormat, S> stream_;
   PieceScales<kFormat, kType> scales_;
   Codes codes_;

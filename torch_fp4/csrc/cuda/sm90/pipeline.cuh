@@ -41,14 +41,17 @@ FP4_DEVICE void copy_tile(const In& in, const Work& work, int team, bool is_firs
     // would delay the first stages of the blocks that start late.
     const bool waits =
         2 * S::kTokens > S::kRows && is_first && i == work.first_stage + team + S::kTeams;
+    const int boxes = S::is_half_stage(i, in.p.k) ? 1 : S::kTokenBoxes;
     uint32_t barrier;
-    const uint32_t stage = ring.claim(tokens, waits ? S::kTeams : in.stages_in_flight, barrier);
+    const uint32_t stage =
+        ring.claim(tokens, boxes, waits ? S::kTeams : in.stages_in_flight, barrier);
     if (!is_elected()) continue;
     in.w.copy(stage + S::kCodesOffset, barrier, work.slice(), work.first_row, i * S::kCodeBytes);
 #pragma unroll 1
     for (int strip = 0, token = own_tokens; strip < strips; ++strip, token += S::kStripTokens) {
 #pragma unroll
       for (int box = 0; box < S::kTokenBoxes; ++box) {
+        if (box == boxes) break;
         const uint32_t to = stage + box * S::kTokenBoxSize + token * kTokenBoxBytes;
         const int byte = (i * S::kTokenBoxes + box) * kTokenBoxBytes;
         if (shares) {

@@ -48,6 +48,11 @@ struct Shape {
   static constexpr bool kReadsAllPieces =
       kKernel == Kernel::wgmma_direct || kKernel == Kernel::wgmma_w8;
 
+  // If k ends in the first half of its last stage, the other half's tokens are neither copied nor
+  // multiplied. That matters when k is short and there are many tiles.
+  static constexpr bool kHalvesLastStage =
+      kKernel == Kernel::wgmma_direct && kTeams == 1 && !kGrouped;
+
   using Stage = sm90::Stage<kKernel, kRows, kTokens>;
   static constexpr int kTokenBoxes = std::extent_v<decltype(Stage::tokens)>;
   static constexpr int kTokenBoxSize = sizeof(Stage::tokens[0]);
@@ -78,6 +83,10 @@ struct Shape {
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
       std::min((kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8, 240);
+
+  static FP4_DEVICE bool is_half_stage(int stage, int k) {
+    return kHalvesLastStage && stage * kWgmmaStageK + kWgmmaStageK / 2 >= k;
+  }
 
   static FP4_DEVICE int team() {
     return kTeams == 1 ? 0 : warp_uniform(threadIdx.x / kTeamThreads);
@@ -162,16 +171,16 @@ class RingWriter : RingCursor<S> {
  public:
   FP4_DEVICE RingWriter(SharedMemory<S> shared, int team) : RingCursor<S>(shared, team) {}
 
-  // Returns the next stage, to be filled with `tokens` tokens, and the barrier for its copies. It
-  // first waits until the stage `in_flight` slots earlier has arrived.
-  FP4_DEVICE uint32_t claim(int tokens, int in_flight, uint32_t& barrier) {
+  // Returns the next stage, to be filled with `boxes` boxes of `tokens` tokens, and the barrier for
+  // its copies. It first waits until the stage `in_flight` slots earlier has arrived.
+  FP4_DEVICE uint32_t claim(int tokens, int boxes, int in_flight, uint32_t& barrier) {
     if (in_flight < S::kStages) {
       const int earlier = this->slot_ - in_flight;
       wait_for_phase(this->full(earlier < 0 ? earlier + S::kStages : earlier),
                      this->parity_ ^ (earlier < 0));
     }
     wait_for_phase(this->empty(this->slot_), this->parity_ ^ 1);
-    const int missing = (S::kTokens - tokens) * S::kTokenBoxes * kTokenBoxBytes;
+    const int missing = (S::kTokens * S::kTokenBoxes - tokens * boxes) * kTokenBoxBytes;
     barrier = this->full(this->slot_);
     if (is_elected()) arrive_expecting(barrier, sizeof(typename S::Stage) - missing);
     return this->advance();
