@@ -10,7 +10,7 @@
 namespace fp4::cuda {
 namespace {
 
-constexpr int kThreads = 128, kTermsInFlight = 4;
+constexpr int kThreads = 128, kTokensInFlight = 4, kTermsInFlight = 8;
 
 struct Parameters {
   PartialSums sums;
@@ -22,17 +22,18 @@ struct Parameters {
 template <int kTokens>
 FP4_DEVICE void add_terms(const PartialSums& sums, int64_t first_token, int64_t column,
                           float (&totals)[kTokens][4]) {
+  constexpr int kLoads = kTokens > 1 ? kTokens : kTermsInFlight;
 #pragma unroll 1
-  for (int first = 0; first < sums.terms; first += kTermsInFlight / kTokens) {
-    uint4 terms[kTermsInFlight];
+  for (int first = 0; first < sums.terms; first += kLoads / kTokens) {
+    uint4 terms[kLoads];
 #pragma unroll
-    for (int i = 0; i < kTermsInFlight; ++i) {
+    for (int i = 0; i < kLoads; ++i) {
       const int64_t term = first + i / kTokens, token = first_token + i % kTokens;
       terms[i] = load_or_zeros(term < sums.terms && token < sums.tokens,
                                sums.at(term, blockIdx.z, token) + column);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kTermsInFlight; ++i)
+    for (int i = 0; i < 4 * kLoads; ++i)
       totals[i / 4 % kTokens][i % 4] += __uint_as_float((&terms[i / 4].x)[i % 4]);
   }
 }
@@ -65,7 +66,7 @@ FP4_DEVICE void store(const Parameters& in, int64_t slice, int64_t token, int64_
     if (i < count) store_float(p.out.data, p.out.dtype, index + i * p.out.column_stride, v[i]);
 }
 
-// A thread has four loads in flight: of kTokens tokens, or of one token's terms.
+// A thread's loads in flight are of kTokens tokens, or else of one token's terms.
 template <int kTokens>
 __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant__ Parameters in) {
   const Product& p = in.p;
@@ -102,7 +103,7 @@ void launch_finish(const Product& p, const PartialSums& sums, const Corner& corn
   const Parameters in = {
       sums, corner,
       !p.gate && out.dtype != Dtype::float32 && out.column_stride == 1 && offsets % 4 == 0, p};
-  with_constant<1, kTermsInFlight>(sums.terms == 1 ? kTermsInFlight : 1, [&](auto tokens) {
+  with_constant<1, kTokensInFlight>(sums.terms == 1 ? kTokensInFlight : 1, [&](auto tokens) {
     // Enough blocks to fill the GPU a few times. More would only load the rows' terms more often.
     const int64_t across = ceil_div(sums.row_length, kThreads * kFinishColumns);
     const int64_t down = std::min(ceil_div(sums.tokens, tokens()),
