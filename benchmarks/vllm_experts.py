@@ -9,12 +9,14 @@ same weights and the same uniform routings, which a CUDA graph replays in rotati
 import argparse
 import contextlib
 import functools
+import importlib.metadata
 import itertools
 import math
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,7 +26,10 @@ from torch import Tensor
 
 from benchmarks import vllm_backends
 from benchmarks.vllm_backends import FP4_BACKENDS, OURS, Matrix
+from torch_fp4._bench.report import Report, Result
+from torch_fp4._bench.table import Table
 from torch_fp4._bench.timing import Trial, gpu_us
+from torch_fp4._cli import info
 
 TOKENS = (1, 16, 128, 4096)
 _ROUTINGS = 32
@@ -196,26 +201,37 @@ def one_rank(device: torch.device) -> Iterator[None]:
         distributed.destroy_distributed_environment()
 
 
+def results_of(shape: Shape, backends: Sequence[str]) -> list[Result]:
+    format = "mxfp4" if shape.is_gpt_oss else "nvfp4"
+    layer = f"{shape.top_k}/{shape.experts},{shape.hidden}x{shape.width}"
+    results = {n: Result("vllm_experts", "bfloat16 x", format, f"{n}x{layer}") for n in TOKENS}
+    for backend, tokens, microseconds in measure(shape, backends):
+        if math.isnan(microseconds):
+            results[tokens].errors[backend] = "see the traceback above"
+        else:
+            results[tokens].times_us[backend] = microseconds
+    return list(results.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--backends", nargs="+", choices=FP4_BACKENDS, default=FP4_BACKENDS)
+    parser.add_argument("--json", type=Path, help="write the results, again after every shape")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("this needs a GPU")
     vllm_backends.load_plugin()
-    lines = [f"µs on {torch.cuda.get_device_name()}"]
-    lines.append(f"{'shape':<16}tokens{''.join(f'{each:>11}' for each in arguments.backends)}")
-    failed: set[str] = set()
+    versions = info.versions() | {"vllm": importlib.metadata.version("vllm")}
+    report = Report(info.describe_device(torch.device("cuda")), versions)
     with one_rank(torch.device("cuda")):
         for name in arguments.shapes:
-            times = {(who, n): us for who, n, us in measure(SHAPES[name], arguments.backends)}
-            failed |= {who for (who, _), us in times.items() if math.isnan(us)}
-            for tokens in TOKENS:
-                cells = "".join(f"{times[each, tokens]:11.1f}" for each in arguments.backends)
-                lines.append(f"{name:<16}{tokens:6}{cells}")
-    print(*lines, sep="\n")
-    if failed:
+            report.results += results_of(SHAPES[name], arguments.backends)
+            if arguments.json:
+                arguments.json.write_text(report.to_json())
+    table = Table(arguments.backends)
+    print(table.header(f"µs on {report.device}"), *map(table.row, report.results), sep="\n")
+    if failed := {backend for result in report.results for backend in result.errors}:
         raise SystemExit(f"failed: {', '.join(sorted(failed))}")
 
 
