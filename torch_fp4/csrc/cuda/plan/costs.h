@@ -12,12 +12,12 @@ struct Costs {
   double whole_rows_factor = 0.92;  // memory is faster when whole rows are read in order
   double unfilled_tiles_per_group = 0.45;
 
-  double serial_launch_us = 1.569;  // for each kernel, without programmatic dependent launch
+  double serial_launch_us = 1.437;  // for each kernel, without programmatic dependent launch
 
   // A pass that copies the operands into aligned rows.
-  double w_pass_start_us = 2.566;
-  double w_pass_factor = 0.944;  // over the time to move its bytes at the published bandwidth
-  double w_pass_cached_factor = 0.5085;  // the same if the copy stays in L2
+  double w_pass_start_us = 1.006;
+  double w_pass_factor = 0.9364;  // over the time to move its bytes at the published bandwidth
+  double w_pass_cached_factor = 0.7449;  // the same if the copy stays in L2
 
   // A first pass over x. Rates are for a million elements.
   double x_pass_start_us = 1.2;
@@ -25,9 +25,9 @@ struct Costs {
   double x_pass_rate_us = 1.3;
   double x_pass_crowded_rate_us = 90;  // on one multiprocessor
   double x_pass_crowded_most_us = 5.5;
-  double fp8_pass_start_us = 3.532;
-  double fp8_pass_rate_us = 0.5755;
-  double fp8_pass_read_factor = 1.225;  // over the time to read the weight's scales
+  double fp8_pass_start_us = 3.54;
+  double fp8_pass_rate_us = 0.6058;
+  double fp8_pass_read_factor = 1.494;  // over the time to read the weight's scales
   double norm_pass_start_us = 1.5;
   double norm_pass_rate_us = 1.3;
 
@@ -52,46 +52,46 @@ struct Costs {
   double tiny_read_factor = 0.39;
 
   // A step is one warp's 128 of k.
-  double mma_start_us = 0.7003;
-  double mma_grouped_start_us = 1.017;
-  double mma_unpack_us = 0.1162;   // for 16 rows
-  double mma_load_x_us = 0.03912;  // for 8 tokens, as are the next two
-  double mma_mxfp4_x_us = 0.1193;
+  double mma_start_us = 0.9414;
+  double mma_grouped_start_us = 0.9102;
+  double mma_unpack_us = 0.1121;   // for 16 rows
+  double mma_load_x_us = 0.02606;  // for 8 tokens, as are the next two
+  double mma_mxfp4_x_us = 0.104;
   double mma_nvfp4_x_us = 0.6784;
-  double mma_tensor_factor = 1.804;  // over the time at the published rate
-  double mma_warp_us = 0.288;
-  double mma_reduce_us = 0.01484;  // for each warp of a block
-  double mma_lone_stall_factor = 0.7798;
-  double mma_stall_factor = 0.4294;
-  double mma_step_latency_us = 0.8351;
-  double mma_ramp_read_factor = 0.561;
-  double mma_ramp_most_us = 1.484;
+  double mma_tensor_factor = 1.902;  // over the time at the published rate
+  double mma_warp_us = 0.3039;
+  double mma_reduce_us = 0.02616;  // for each warp of a block
+  double mma_lone_stall_factor = 0.8996;
+  double mma_stall_factor = 0.4509;
+  double mma_step_latency_us = 0.8172;
+  double mma_ramp_read_factor = 0.3929;
+  double mma_ramp_most_us = 2.281;
 
   // Times are for one pipeline stage of a block, but for the ends.
-  double async_start_us = 1.736;
-  double async_grouped_start_us = 4.004;
-  double async_wave_us = 0.2881;
-  double async_unpack_us = 0.1246;   // for 64 rows
-  double async_load_x_us = 0.02169;  // for 8 tokens
-  double async_tensor_factor = 1.145;
-  double async_contention_factor = 0.1728;
-  double async_stall_us = 0.005983;
-  double async_stall_factor = 0.6478;
-  double async_latency_us = 0.4036;
-  double async_read_factor = 0.9898;
-  double async_store_us = 0.02727;  // for a thousand results
-  double finish_start_us = 2.407;
-  double finish_rate_us = 1.366;  // for a million terms
+  double async_start_us = 1.721;
+  double async_grouped_start_us = 3.768;
+  double async_wave_us = 0.3898;
+  double async_unpack_us = 0.1298;   // for 64 rows
+  double async_load_x_us = 0.01957;  // for 8 tokens
+  double async_tensor_factor = 1.084;
+  double async_contention_factor = 0.224;
+  double async_stall_us = 0.003228;
+  double async_stall_factor = 0.6894;
+  double async_latency_us = 0.5197;
+  double async_read_factor = 0.9073;
+  double async_store_us = 0.04427;  // for a thousand results
+  double finish_start_us = 2.506;
+  double finish_rate_us = 1.468;  // for a million terms
 
-  double matmul_start_us = 6.842;  // for each slab and chunk
-  double matmul_tensor_factor = 1.088;
-  double matmul_pass_factor = 1.896;
+  double matmul_start_us = 6.428;  // for each slab and chunk
+  double matmul_tensor_factor = 1.094;
+  double matmul_pass_factor = 1.525;
 
   // Unpacking and tensor times are for one pipeline stage of 64 rows.
   double wgmma_start_us = 0.4;
   double wgmma_unpack_us = 0.14;
-  double wgmma_fp8_unpack_us = 0.1523;
-  double wgmma_nvfp4_table_us = 0.0148;
+  double wgmma_fp8_unpack_us = 0.151;
+  double wgmma_nvfp4_table_us = 0.01264;
   double wgmma_w8_unpack_us = 0.2;
   double wgmma_direct_unpack_us = 0.18;
   double wgmma_direct_short_unpack_us = 0.195;  // two warpgroups cannot hide its loads

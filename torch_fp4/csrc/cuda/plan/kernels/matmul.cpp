@@ -26,8 +26,8 @@ void offer_plans(const Search& search) {
 double matmul_us(const Product& p, const Plan& plan, const Card& card, const Costs& c) {
   const double weights = double(p.slices) * p.n * p.k, results = double(p.slices) * p.m * p.n;
   const double tensor = c.matmul_tensor_factor * tensor_us(p.n, p.slices * p.m, p.k, card);
-  const double multiply =
-      x_parts(p) * slowest(tensor / card.sm_count, memory_us(2 * weights + 4 * results, card));
+  const double bytes = 2 * (weights + double(p.slices) * p.m * p.k) + 4 * results;
+  const double multiply = x_parts(p) * slowest(tensor / card.sm_count, memory_us(bytes, card));
   const double passes =
       c.matmul_pass_factor * memory_us(2.56 * weights + (4 * x_parts(p) + 2) * results, card);
   return (plan.x_pass ? x_pass_us(p, 0, c) : 0) + plan.blocks * c.matmul_start_us + multiply +
