@@ -281,6 +281,9 @@ FP4_DEVICE void multiply_run(const Parameters& in, const Run& run, WeightStream<
     take_step(first, second);
     if (stream.has_more()) take_step(second, first);
   }
+  // Only for racecheck, which sees races across a later __syncthreads if teams have passed
+  // different numbers of barriers. A team with one tile fewer than the first thus meets once more.
+  if (blockDim.y > 1 && stream.tile - team() < run.end_tile) sync_warps(1 + team(), blockDim.y);
 }
 
 // Where the sum kernel can start early, the limit leaves room for it on the SM.
