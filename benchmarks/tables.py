@@ -1,22 +1,28 @@
-"""Rewrites the tables of docs/performance.md from the reports in benchmarks/results.
+"""Rewrites the manual's tables of timings from the files in benchmarks/results.
 
 A comment on the line above a table says what it holds:
 
-    <!-- means FILE RIVAL ... -->   geometric means, for the groups that have all these rivals
-    <!-- rows FILE GROUP ... -->    every row of these groups, in microseconds
+    <!-- means FILE RIVAL ... -->    geometric means, for the groups that have all these rivals
+    <!-- rows FILE GROUP ... -->     every row of these groups, in microseconds
+    <!-- models FILES FIELD ... -->  these fields of the model benchmarks' rows; FILES is a glob
+    <!-- engines FILE -->            a run of benchmarks.vllm_speed
 """
 
 import argparse
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+from benchmarks.vllm_backends import FP4_BACKENDS
+from benchmarks.vllm_engine import BATCHES, PREFILL_TOKENS
 from torch_fp4._bench.report import OURS, Report, Result, contenders_of, mean_ratio, sections
 
 RESULTS = Path(__file__).resolve().parent / "results"
-PAGE = RESULTS.parents[1] / "docs" / "performance.md"
+PAGES = sorted((RESULTS.parents[1] / "docs").glob("*.md"))
 
-_MARKED_TABLE = re.compile(r"^(<!-- (means|rows) (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
+_MARKED_TABLE = re.compile(r"^(<!-- (means|rows|models|engines) (.*) -->\n)(?:\|.*\n)*", re.M)
 # For each rival, a column's title, and whose time is divided by whose.
 _MEANS = {
     "floor": ("time / floor", (OURS, "floor")),
@@ -27,6 +33,20 @@ _MEANS = {
     "humming": ("speed-up over Humming", ("humming", OURS)),
     "humming_fp8": ("speed-up over Humming with FP8", ("humming_fp8", OURS)),
     "marlin": ("speed-up over Marlin", ("marlin", OURS)),
+}
+# For each field of a model benchmark's row, a column's title and the format of its cells.
+_FIELDS = {
+    "model": ("`--model`", "`{}`"),
+    "variant": ("variant", "`{}`"),
+    "precision": ("precision", "{}"),
+    "adapters": ("adapters on", "{}"),
+    "batch": ("batch", "{}"),
+    "prompt": ("prompt", "{}"),
+    "weights_gb": ("size, GB", "{:.1f}"),
+    "peak_gb": ("peak memory, GB", "{:.1f}"),
+    "tokens_per_second": ("tokens/s", "{:.0f}"),
+    "first_token_ms": ("first token, ms", "{:.0f}"),
+    "step_ms": ("step, ms", "{:.0f}"),
 }
 
 
@@ -71,19 +91,49 @@ def rows(file: str, *groups: str) -> str:
     return _table([*labels.values(), *contenders], lines)
 
 
-def with_current_tables(text: str) -> str:
-    def rewrite(match: re.Match[str]) -> str:
-        comment, kind, words = match.groups()
-        return comment + (means(*words.split()) if kind == "means" else rows(*words.split()))
+def models(files: str, *fields: str) -> str:
+    runs = [json.loads(path.read_text("utf-8")) for path in sorted(RESULTS.glob(files))]
+    if not runs:
+        raise ValueError(f"no file matches {files}")
+    results = [run | result for run in runs for result in run["results"]]
+    lines = [[_FIELDS[name][1].format(each[name]) for name in fields] for each in results]
+    return _table([_FIELDS[name][0] for name in fields], lines)
 
-    return _MARKED_TABLE.sub(rewrite, text)
+
+def engines(file: str) -> str:
+    def speeds(row: Any) -> list[float]:
+        return [*row["tokens_per_second"], 1 / row["prefill_ms"]]
+
+    def cells(row: Any) -> list[str]:
+        rates = (f"{rate:.0f}" for rate in row["tokens_per_second"])
+        others = f"{row['prefill_ms']:.1f}", f"{row['start_seconds']:.0f}", f"{row['peak_gb']:.2f}"
+        return [row["backend"], *rates, *others]
+
+    found = json.loads((RESULTS / file).read_text("utf-8"))["results"]
+    by_name = {row["backend"]: row for row in found}
+    ours, *rivals = (speeds(by_name[name]) for name in FP4_BACKENDS)
+    gains = [f"{own / max(theirs):.2f}" for own, *theirs in zip(ours, *rivals, strict=True)]
+    header = ["back end", f"tokens/s at batch {BATCHES[0]}", *map(str, BATCHES[1:])]
+    header += [f"prefill of {PREFILL_TOKENS}, ms", "start-up, s", "peak memory, GB"]
+    summary = ["speed-up over the better of Humming and Marlin", *gains, "", ""]
+    return _table(header, [*map(cells, found), summary])
+
+
+_MAKERS: dict[str, Callable[..., str]] = {
+    maker.__name__: maker for maker in (means, rows, models, engines)
+}
+
+
+def with_current_tables(text: str) -> str:
+    return _MARKED_TABLE.sub(lambda match: match[1] + _MAKERS[match[2]](*match[3].split()), text)
 
 
 def main() -> None:
     argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     ).parse_args()
-    PAGE.write_text(with_current_tables(PAGE.read_text("utf-8")), "utf-8")
+    for page in PAGES:
+        page.write_text(with_current_tables(page.read_text("utf-8")), "utf-8")
 
 
 if __name__ == "__main__":

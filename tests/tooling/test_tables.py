@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from benchmarks import tables
@@ -46,10 +48,36 @@ def test_a_missing_group_is_named():
         tables.rows("run.json", "a", "d")
 
 
-def test_the_page_shows_the_committed_results():
-    page = tables.PAGE.read_text("utf-8")
-    assert "<!-- means " in page
-    assert tables.with_current_tables(page) == page, "run python -m benchmarks.tables"
+def test_rows_of_several_models(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "RESULTS", tmp_path)
+    for model, rate in ("b", 7.6), ("a", 1234.4):
+        run = {"model": model, "results": [{"batch": 2, "tokens_per_second": rate}]}
+        (tmp_path / f"{model}.json").write_text(json.dumps(run))
+    assert tables.models("*.json", "model", "tokens_per_second").splitlines()[2:] == [
+        "| `a` | 1234 |",
+        "| `b` | 8 |",
+    ]
+    with pytest.raises(ValueError, match=r"no file matches c\.json"):
+        tables.models("c.json", "model")
+
+
+def test_an_engine_is_compared_with_the_better_rival_in_each_column(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "RESULTS", tmp_path)
+    timings = {"bf16": ([90, 90, 90], 1), "marlin": ([4, 2, 6], 30)}
+    timings |= {OURS: ([6, 6, 6], 10), "humming": ([3, 3, 12], 20)}
+    others = {"start_seconds": 1, "peak_gb": 1}
+    results = [
+        {"backend": name, "tokens_per_second": rates, "prefill_ms": ms, **others}
+        for name, (rates, ms) in timings.items()
+    ]
+    (tmp_path / "run.json").write_text(json.dumps({"results": results}))
+    assert "Marlin | 1.50 | 2.00 | 0.50 | 2.00 |" in tables.engines("run.json")
+
+
+def test_the_pages_show_the_committed_results():
+    pages = [page.read_text("utf-8") for page in tables.PAGES]
+    assert any("<!-- means " in page for page in pages)
+    assert list(map(tables.with_current_tables, pages)) == pages, "run python -m benchmarks.tables"
 
 
 @pytest.mark.parametrize("path", sorted(tables.RESULTS.glob("*.json")), ids=lambda path: path.name)
