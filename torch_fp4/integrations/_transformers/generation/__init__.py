@@ -1,7 +1,8 @@
 """`prepare_for_generation`. docs/generation.md describes it.
 
 transformers' `generate` still reads the arguments, builds the logits processors and stopping
-criteria, and runs the prompt. Only its loop over the new tokens is replaced, by `custom_generate`.
+criteria, and runs the prompt, though with our norms. Its loop over the new tokens is replaced, by
+`custom_generate`.
 """
 
 import copy
