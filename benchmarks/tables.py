@@ -22,7 +22,6 @@ from torch_fp4._bench.report import OURS, Report, Result, contenders_of, mean_ra
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGES = sorted((RESULTS.parents[1] / "docs").glob("*.md"))
 
-_MARKED_TABLE = re.compile(r"^(<!-- (means|rows|models|engines) (.*) -->\n)(?:\|.*\n)*", re.M)
 # For each rival, a column's title, and whose time is divided by whose.
 _MEANS = {
     "floor": ("time / floor", (OURS, "floor")),
@@ -39,7 +38,6 @@ _FIELDS = {
     "model": ("`--model`", "`{}`"),
     "variant": ("variant", "`{}`"),
     "precision": ("precision", "{}"),
-    "adapters": ("adapters on", "{}"),
     "batch": ("batch", "{}"),
     "prompt": ("prompt", "{}"),
     "weights_gb": ("size, GB", "{:.1f}"),
@@ -122,6 +120,7 @@ def engines(file: str) -> str:
 _MAKERS: dict[str, Callable[..., str]] = {
     maker.__name__: maker for maker in (means, rows, models, engines)
 }
+_MARKED_TABLE = re.compile(rf"^(<!-- ({'|'.join(_MAKERS)}) (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
 
 
 def with_current_tables(text: str) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_fp4._bench.report import OURS
 from torch_fp4._checkpoints.exporters import compressed_tensors
 from torch_fp4._formats import FORMATS, NVFP4
 from torch_fp4._testing import reference
 
-OURS = "torch_fp4"
 FP4_BACKENDS = (OURS, "humming", "marlin")
 # Two octaves of block scales in each format.
 _SCALE_BYTES = {"nvfp4": (0x58, 0x68), "mxfp4": (119, 122)}

@@ -25,8 +25,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks import vllm_backends
-from benchmarks.vllm_backends import FP4_BACKENDS, OURS, Matrix
-from torch_fp4._bench.report import Report, Result
+from benchmarks.vllm_backends import FP4_BACKENDS, Matrix
+from torch_fp4._bench.report import OURS, Report, Result
 from torch_fp4._bench.table import Table
 from torch_fp4._bench.timing import Trial, gpu_us
 from torch_fp4._cli import info
