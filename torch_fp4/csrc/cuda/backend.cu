@@ -80,7 +80,8 @@ Queue queue_of(const Context& context) {
 
 void execute(Product p, const Plan& plan, Scratch& scratch, Matmul& matmul, const Queue& queue) {
   if (p.norm && !applies_norm(p, plan)) p = normalize_x(p, scratch, queue);
-  if (plan.w_pass) p = align_operands(p, scratch, queue);
+  [[maybe_unused]] const int64_t given_k = p.k;
+  if (plan.w_pass) p = align_operands(p, plan, scratch, queue);
   switch (plan.kernel) {
     case Kernel::gemv:
       return launch_gemv(p, plan, queue);
@@ -98,7 +99,7 @@ void execute(Product p, const Plan& plan, Scratch& scratch, Matmul& matmul, cons
     case Kernel::wgmma:
       return launch_wgmma(p, plan, scratch, queue);
     case Kernel::wgmma_direct:
-      return launch_wgmma_direct(p, plan, queue);
+      return launch_wgmma_direct(p, given_k, plan, queue);
     case Kernel::wgmma_fp8:
       return launch_wgmma_fp8(p, plan, scratch, queue);
     case Kernel::wgmma_lossy:

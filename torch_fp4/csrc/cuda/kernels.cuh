@@ -11,7 +11,8 @@ void launch_tiny(const Product& p, const Plan& plan, const Queue& queue);
 void launch_mma(const Product& p, const Plan& plan, const Queue& queue);
 void launch_mma_async(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
 void launch_wgmma(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
-void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue);
+// x's rows end at `x_k`, and count as zeros from there on.
+void launch_wgmma_direct(const Product& p, int64_t x_k, const Plan& plan, const Queue& queue);
 void launch_wgmma_fp8(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
 void launch_wgmma_lossy(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
 void launch_wgmma_w8(const Product& p, const Plan& plan, const Queue& queue);
@@ -58,6 +59,6 @@ Product normalize_x(const Product& p, Scratch& scratch, const Queue& queue);
 Product widen_x(const Product& p, Scratch& scratch, const Queue& queue);
 
 // The product that `with_aligned_rows` describes, in scratch memory.
-Product align_operands(const Product& p, Scratch& scratch, const Queue& queue);
+Product align_operands(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
 
 }  // namespace fp4::cuda

@@ -22,17 +22,23 @@ void ask_each_kernel(const Search& search) {
   }
 }
 
-double copied_x_bytes(const Product& p) {
-  return p.k % 32 ? double(p.slices) * p.m * p.k * bits_per_element(p.x.dtype) / 8 : 0;
+double w_pass_bytes(const Product& p, const Plan& plan) {
+  const double x_bytes = double(p.slices) * p.m * p.k * bits_per_element(p.x.dtype) / 8;
+  return weight_bytes(p) + (w_pass_copies_x(p, plan) ? x_bytes : 0);
 }
 
 // A grouped product may use few of its slices, and would copy them all.
 bool may_gain_from_w_pass(const Product& p, const Card& card) {
-  constexpr double kMostCopiedBytes = 1 << 30;
   const bool is_readable = has_whole_pieces(p) && p.w.layout == CodeLayout::row &&
                            (card.has_wgmma() || has_scales_in_words(p));
-  return !is_readable && p.k > 0 && !p.grouped && !p.batch_invariant && !has_fp8_weights(p) &&
-         weight_bytes(p) + copied_x_bytes(p) <= kMostCopiedBytes;
+  return !is_readable && p.k > 0 && !p.grouped && !p.batch_invariant && !has_fp8_weights(p);
+}
+
+bool may_follow_w_pass(const Product& p, const Plan& plan) {
+  constexpr double kMostCopiedBytes = 1 << 30;
+  if (plan.kernel == Kernel::mma || plan.kernel == Kernel::matmul) return false;  // they need none
+  if (plan.kernel == Kernel::wgmma_direct && !tma_reads_x(p)) return false;
+  return w_pass_bytes(p, plan) <= kMostCopiedBytes;
 }
 
 void ask_kernels(const Search& search) {
@@ -40,7 +46,7 @@ void ask_kernels(const Search& search) {
   if (!may_gain_from_w_pass(search.p, search.card)) return;
   const auto offer_after_pass = [&](Plan plan) {
     plan.w_pass = true;
-    if (plan.kernel != Kernel::mma && plan.kernel != Kernel::matmul) search.offer(plan);
+    if (may_follow_w_pass(search.p, plan)) search.offer(plan);
   };
   ask_each_kernel(
       {with_aligned_rows(search.p), search.card, search.thorough, std::cref(offer_after_pass)});
@@ -57,8 +63,8 @@ double norm_pass_us(const Product& p, const Plan& plan, const Costs& c) {
   return c.norm_pass_start_us + c.norm_pass_rate_us * 1e-6 * p.m * p.k;
 }
 
-double w_pass_us(const Product& p, const Card& card, const Costs& c) {
-  const double bytes = weight_bytes(p) + copied_x_bytes(p);
+double w_pass_us(const Product& p, const Plan& plan, const Card& card, const Costs& c) {
+  const double bytes = w_pass_bytes(p, plan);
   const bool is_cached = 2 * bytes < 1e6 * card.architecture.l2_mb;
   return c.w_pass_start_us +
          (is_cached ? c.w_pass_cached_factor : c.w_pass_factor) * memory_us(2 * bytes, card);
@@ -102,7 +108,7 @@ double estimate_us(const Product& p, const Plan& plan, const Card& card, const C
   return (card.capability < 90 ? launches * costs.serial_launch_us : 0) +
          norm_pass_us(p, plan, costs) +
          (plan.w_pass
-              ? w_pass_us(p, card, costs) + estimate(with_aligned_rows(p), plan, card, costs)
+              ? w_pass_us(p, plan, card, costs) + estimate(with_aligned_rows(p), plan, card, costs)
               : estimate(p, plan, card, costs));
 }
 

@@ -31,12 +31,17 @@ constexpr bool applies_norm(const Product& p, const Plan& plan) {
           p.norm.dtype == Dtype::bfloat16);
 }
 
+// Whether `w_pass` also copies x, to fill its last piece with zeros. For wgmma_direct, TMA does so.
+constexpr bool w_pass_copies_x(const Product& p, const Plan& plan) {
+  return p.k % 32 != 0 && plan.kernel != Kernel::wgmma_direct;
+}
+
 // plan.cpp
 
 // True if a piece of the weight is one aligned load, and its scales one more.
 bool has_whole_pieces(const Product& p);
 
-// The product after `w_pass`, but for the addresses of the copies. x is copied only if k changes.
+// The product after `w_pass`, but for the addresses of the copies. x counts as copied if k changes.
 Product with_aligned_rows(Product p);
 
 // The plans that can serve the product, less those whose tile does not suit the number of tokens.

@@ -11,10 +11,10 @@
 
 namespace fp4::cuda {
 
-void launch_wgmma_direct(const Product& p, const Plan& plan, const Queue& queue) {
+void launch_wgmma_direct(const Product& p, int64_t x_k, const Plan& plan, const Queue& queue) {
   using namespace sm90;
   launch_16_bit<Kernel::wgmma_direct, kWgmmaDirectTiles, kWgmmaDirectGroupedTiles,
-                MemoryOrderCodes>(p, {p.x, p.m, 2 * p.k}, plan, queue);
+                MemoryOrderCodes>(p, {p.x, p.m, 2 * x_k}, plan, queue);
 }
 
 }  // namespace fp4::cuda
