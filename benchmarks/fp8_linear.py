@@ -4,14 +4,17 @@ The method is that of `python -m torch_fp4 bench`: graph replay over rotating we
 """
 
 import argparse
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from torch_fp4._bench import timing
+from torch_fp4._bench.report import OURS, Report, Result
+from torch_fp4._bench.table import Table
+from torch_fp4._cli import info
 from torch_fp4._testing import fp8_weights
 from torch_fp4.nn import _fp8_linear
 
@@ -35,18 +38,20 @@ def fp8_trials(format: str, n: int, k: int, device: str) -> Callable[[Tensor], l
     return trials
 
 
-def rows(arguments: argparse.Namespace, device: str) -> Iterator[list[str]]:
+def measure(arguments: argparse.Namespace, device: str) -> Iterator[Result]:
     on_gpu = timing.gpu_us if arguments.back_to_back else timing.gpu_us_between_kernels
     timer = on_gpu if device == "cuda" else timing.cpu_us
     for shape in arguments.shape:
         n, k = map(int, shape.split("x"))
         dense = timing.rotation(torch.randn(n, k, dtype=torch.bfloat16, device=device))
-        ours = [fp8_trials(format, n, k, device) for format in arguments.format]
+        ours = {format: fp8_trials(format, n, k, device) for format in arguments.format}
         for m in arguments.tokens:
             x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
             rival = [timing.Trial([partial(torch.nn.functional.linear, x, w) for (w,) in dense])]
-            times = [timer(rival), *(timer(trials(x)) for trials in ours)]
-            yield [f"{m}x{n}x{k}", *(f"{us:.{1 if us < 100 else 0}f}" for us in times)]
+            bf16_us = timer(rival)
+            for format, trials in ours.items():
+                times_us = {OURS: timer(trials(x)), "bf16": bf16_us}
+                yield Result(f"m{m}", f"{format} weights", format, f"{m}x{n}x{k}", "", times_us)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -55,14 +60,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--format", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--back-to-back", action="store_true", help="no torch kernel between calls")
+    parser.add_argument("--json", type=Path, help="write the results, again after every row")
     arguments = parser.parse_args(argv)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{name}, torch {torch.__version__}, microseconds per call\n")
-    header = ["MxNxK", "bf16", *arguments.format]
+    report = Report(info.describe_device(torch.device(device)), info.versions())
+    table = Table(["bf16"])
+    print(table.header(f"µs on {report.device}"))
     with torch.no_grad():
-        for cells in itertools.chain([header, ["---"] * len(header)], rows(arguments, device)):
-            print(f"| {' | '.join(cells)} |", flush=True)
+        for result in measure(arguments, device):
+            print(table.row(result), flush=True)
+            report.results.append(result)
+            if arguments.json:
+                arguments.json.write_text(report.to_json())
 
 
 if __name__ == "__main__":

@@ -13,17 +13,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import peft
 import torch
 
 from benchmarks import harness, models
 
 _VARIANTS = ("bf16", "nvfp4", "mxfp4")
 _TINY_TOKENS = 24
-_RANK = 16
-_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-_MLP = ["gate_proj", "up_proj", "down_proj"]
-_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 # The first steps allocate the optimiser's state, and bring the card to its power limit.
 _WARM_STEPS, _TIMED_STEPS = 3, 3
 
@@ -44,14 +39,7 @@ class Result:
 
 
 def _adapted(base: Any, adapters: str) -> Any:
-    has_experts = any(name.endswith(".experts") for name, _ in base.named_modules())
-    config = peft.LoraConfig(
-        r=_RANK,
-        target_modules=_ATTENTION + (_MLP if adapters == "all" and not has_experts else []),
-        target_parameters=_EXPERTS if adapters == "all" and has_experts else None,
-    )
-    with base.device:
-        model = peft.get_peft_model(base, config)
+    model = models.with_lora(base, adapters)
     # PEFT's adapters are float32, whose cost would hide that of the frozen layers.
     for parameter in model.parameters():
         if parameter.requires_grad:

@@ -79,6 +79,8 @@ def measure(variant: str, arguments: argparse.Namespace) -> Iterator[Result]:
     format, way = variant.split("-")
     model = models.build(arguments.model, format, arguments.tiny)
     size = sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values())) / 1e9
+    if arguments.lora:
+        model = models.with_lora(model, "all").eval()
     options = {"max_new_tokens": arguments.new_tokens, "do_sample": arguments.sample}
     start = time.perf_counter()
     if way == "prepared":
@@ -125,6 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--calls", type=int, default=3, help="how many count, after the first")
     parser.add_argument("--sample", action="store_true", help="from the 50 likeliest tokens")
+    parser.add_argument("--lora", action="store_true", help="an adapter on every projection")
     arguments = parser.parse_args(argv)
     harness.report(arguments, arguments.variants, measure)
 

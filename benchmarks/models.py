@@ -27,6 +27,10 @@ SHAPES = {
 }
 _TINY = _shape("", 2, 64, 96, 96, 4, 2, 16, pad_token_id=None)
 _TINY_EXPERTS = {"num_local_experts": 8, "num_experts": 8, "moe_intermediate_size": 32}
+_RANK = 16
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_MLP = ["gate_proj", "up_proj", "down_proj"]
+_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def build(name: str, format: str, tiny: bool, **settings: Any) -> Any:
@@ -43,6 +47,20 @@ def build(name: str, format: str, tiny: bool, **settings: Any) -> Any:
         # gpt-oss is published with only its experts packed.
         torch_fp4.quantize_model(model, format, skip=["self_attn"] if "gpt-oss" in name else [])
     return model.eval().requires_grad_(False)
+
+
+def with_lora(base: Any, adapters: str) -> Any:
+    """PEFT's model, with adapters on "all" projections or on those of "attention"."""
+    import peft  # only some benchmarks need it
+
+    has_experts = any(name.endswith(".experts") for name, _ in base.named_modules())
+    config = peft.LoraConfig(
+        r=_RANK,
+        target_modules=_ATTENTION + (_MLP if adapters == "all" and not has_experts else []),
+        target_parameters=_EXPERTS if adapters == "all" and has_experts else None,
+    )
+    with base.device:
+        return peft.get_peft_model(base, config)
 
 
 def under_each(precisions: Iterable[str], model: torch.nn.Module) -> Iterator[str]:

@@ -37,6 +37,7 @@ _MEANS = {
 _FIELDS = {
     "model": ("`--model`", "`{}`"),
     "variant": ("variant", "`{}`"),
+    "adapters": ("adapters on", "{}"),
     "precision": ("precision", "{}"),
     "batch": ("batch", "{}"),
     "prompt": ("prompt", "{}"),

@@ -43,6 +43,19 @@ def test_a_prefill_is_timed_under_each_precision(tmp_path, monkeypatch):
     assert all(each["first_token_ms"] and each["tokens_per_second"] is None for each in results)
 
 
+def test_an_adapter_is_timed_with_the_model(monkeypatch):
+    pytest.importorskip("peft")
+    seen, time_call = set(), model_speed.time_call
+
+    def noting_adapters(model, *arguments):
+        seen.add(sum(name.endswith("lora_A") for name, _ in model.named_modules()))
+        return time_call(model, *arguments)
+
+    monkeypatch.setattr(model_speed, "time_call", noting_adapters)
+    model_speed.main([*BRIEF, "--lora", "--variants", "nvfp4-prepared"])
+    assert seen == {2 * 7}
+
+
 def test_a_variant_may_fail_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(model_speed.torch_fp4, "prepare_for_generation", None)
     variants, path = ["bf16-compiled", "nvfp4-plain"], tmp_path / "run.json"
