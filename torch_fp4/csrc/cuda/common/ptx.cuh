@@ -31,6 +31,13 @@ FP4_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// Whether there is such a wait. If not, a prefetch just before a load only delays it.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kStartsEarly = true;
+#else
+constexpr bool kStartsEarly = false;
+#endif
+
 // The next kernel starts once one thread of every block has called this, or has exited.
 FP4_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
@@ -218,6 +225,12 @@ FP4_DEVICE T* materialize(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
 }
+
+// Zero, but only once `loaded` has arrived. For blocks that are one warp wide.
+//
+// ptxas may count all of a loop's loads on one scoreboard, so that waiting for one waits for all.
+// Loads for the next step must then be issued after the wait for this step's, by depending on this.
+FP4_DEVICE uint32_t zero_after(uint32_t loaded) { return loaded & (blockDim.x - kWarpSize); }
 
 // Keeps the compiler from moving uses of the accumulators across a wait, or out of a branch.
 template <int kCount>

@@ -255,7 +255,7 @@ FP4_DEVICE void multiply_run(const Parameters& in, const Run& run, WeightStream<
     const int tile = stream.tile, step = stream.step;
     const bool ends_tile = stream.ends_tile(), finishes = stream.finishes_tile();
     stream.advance();
-    stream.load(next);
+    if (zero_after(now.pieces[0][0].scales) == 0) stream.load(next);
     multiply_step<kFormat, kExpertsOperands<kFormat, kDtype>>(now, step, tokens, sums);
     if (!ends_tile) return;
 

@@ -82,13 +82,15 @@ int stream_tile_tokens(const ExpertLayer& layer, const Card& card) {
 }
 
 // Memory is faster when a team reads more of a row at once, but a team meets after each tile, so
-// its warps should have three steps each. Where tiles are few, splitting keeps all warps at work.
+// its warps should have three steps each, or exactly two. Where tiles are few, splitting keeps all
+// warps at work.
 int stream_k_split(const Product& p, double experts, const Card& card) {
   const int steps = ceil_div(p.k, kStreamStepK);
   const double tiles = std::min(experts / card.sm_count, 1.0) * (p.n / kStreamRows);
   const auto should_double = [&](int split) {
     const bool has_idle_warps = tiles * split < kStreamWarps;
-    return has_idle_warps ? 2 * split <= steps : split < 4 && 6 * split <= steps;
+    return has_idle_warps ? 2 * split <= steps
+                          : split < 4 && (6 * split <= steps || 4 * split == steps);
   };
   int split = 1;
   while (split < kStreamWarps && should_double(split)) split *= 2;
