@@ -43,8 +43,8 @@ class WeightRows {
                               PackedPiece (&w)[kRowTiles][2]) const {
     if (in_.whole_pieces) {
       for_each_row(at, [&](int tile, int row, bool present, const PackedRow& piece) {
-        const uint4 v = present ? load<uint4>(piece.codes) : uint4{};
-        w[tile][row] = {{v.x, v.y, v.z, v.w}, 0};
+        w[tile][row] = {};
+        load_once_if(present, piece.codes, w[tile][row].words);
         load_if<kScalesPerPiece<kFormat>>(present, piece.scales, w[tile][row].scales);
       });
     } else {
@@ -137,11 +137,13 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   int64_t k = warp * kMmaWarpK + member * kPiece;
   const WeightRows<kFormat, kRowTiles> rows(in, group.slice, first_row);
   const PieceOffsets<kFormat> first_piece(p.w, k, p.k);
-  rows.prefetch(first_piece);
+  if (kStartsEarly) rows.prefetch(first_piece);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  PackedPiece w[kRowTiles][2];
+  // Only these tiles have the registers to load weights a step ahead.
+  constexpr bool kLoadsAhead = is_direct(kSource) && kRowTiles == 2;
+  PackedPiece w[kRowTiles][2], next[kRowTiles][2];
   rows.load_pieces(first_piece, w);
   const FragmentStore<kSource != Source::wide> store(p, group, first_row + warp % kRowTiles * 16,
                                                      kSumCorrection<kFormat>);
@@ -159,6 +161,10 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
         const int64_t token = min(first_token + 8 * j + quad, p.m - 1);
         load_activations<kFormat, kSource>(p, group.slice, token, k, part, x[j]);
       }
+      if constexpr (kLoadsAhead) {
+        const int64_t next_k = k + warps * kMmaWarpK + zero_after(x[kTokenTiles - 1][15]);
+        rows.load_pieces(PieceOffsets<kFormat>(p.w, next_k, p.k), next);
+      }
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i)
         multiply_piece<kFormat, operand_type(kSource)>(w[i], x, sums[i]);
@@ -167,7 +173,9 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
     const bool is_last = k - member * kPiece >= p.k;
     if (is_last || steps % kStepsPerChain == 0) set_aside(sums, steps > kStepsPerChain, own_sums);
     if (is_last) break;
-    rows.load_pieces(PieceOffsets<kFormat>(p.w, k, p.k), w);
+    if (!kLoadsAhead) rows.load_pieces(PieceOffsets<kFormat>(p.w, k, p.k), next);
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) w[i / 2][i % 2] = next[i / 2][i % 2];
   }
   __syncthreads();
   add_up_and_store<kRowTiles, kTokenTiles>(partial_sums, store, first_token + 2 * member);
