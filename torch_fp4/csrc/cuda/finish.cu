@@ -19,30 +19,29 @@ struct Parameters {
   Product p;
 };
 
+// Several tokens have one term each.
 template <int kTokens>
-FP4_DEVICE void add_terms(const PartialSums& sums, int64_t first_token, int64_t column,
+FP4_DEVICE void add_terms(const PartialSums& sums, const float* first, int tokens,
                           float (&totals)[kTokens][4]) {
   constexpr int kLoads = kTokens > 1 ? kTokens : kTermsInFlight;
+  const int count = kTokens > 1 ? min(tokens, kTokens) : sums.terms;
+  const int64_t step = kTokens > 1 ? sums.row_length : sums.at(1, 0, 0) - sums.data;
+  int done = 0;
 #pragma unroll 1
-  for (int first = 0; first < sums.terms; first += kLoads / kTokens) {
-    uint4 terms[kLoads];
+  do {
+    uint4 loaded[kLoads];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int64_t term = first + i / kTokens, token = first_token + i % kTokens;
-      terms[i] = load_or_zeros(term < sums.terms && token < sums.tokens,
-                               sums.at(term, blockIdx.z, token) + column);
-    }
+    for (int i = 0; i < kLoads; ++i, first += step)
+      loaded[i] = load_or_zeros(done + i < count, first);
 #pragma unroll
     for (int i = 0; i < 4 * kLoads; ++i)
-      totals[i / 4 % kTokens][i % 4] += __uint_as_float((&terms[i / 4].x)[i % 4]);
-  }
+      totals[i / 4 % kTokens][i % 4] += __uint_as_float((&loaded[i / 4].x)[i % 4]);
+  } while (kTokens == 1 && (done += kLoads) < count);
 }
 
-FP4_DEVICE void store(const Parameters& in, int64_t slice, int64_t token, int64_t row,
-                      float (&v)[4]) {
+// `count` of the four rows exist.
+FP4_DEVICE void store(const Parameters& in, int64_t index, int count, float (&v)[4]) {
   const Product& p = in.p;
-  const int64_t index = p.out.index(slice, token, p.gate ? row / 2 : row);
-  int count = min(p.n - row, int64_t(4));
   if (p.gate) {
     v[0] = apply_gate(p.gate, v[0], v[1]), v[1] = apply_gate(p.gate, v[2], v[3]), count /= 2;
   } else if (p.residual.data) {
@@ -77,18 +76,27 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(const __grid_constant_
   if (column >= in.sums.row_length || row >= p.n) return;
   const RowTerms terms[4] = {
       {p, slice, row}, {p, slice, row + 1}, {p, slice, row + 2}, {p, slice, row + 3}};
+  const int count = min(p.n - row, int64_t(4));
+  const GlobalScale& x = p.x.global_scale;
 #pragma unroll 1
   for (int64_t first = blockIdx.y * kTokens; first < in.sums.tokens; first += gridDim.y * kTokens) {
+    const int tokens = min(in.sums.tokens - first, int64_t(kTokens));
     float totals[kTokens][4] = {};
-    add_terms(in.sums, first, column, totals);
+    add_terms(in.sums, in.sums.at(0, blockIdx.z, first) + column, tokens, totals);
+    const int64_t first_token = in.corner.token + first;
+    const Finisher finishers[4] = {terms[0].finisher(p, 1), terms[1].finisher(p, 1),
+                                   terms[2].finisher(p, 1), terms[3].finisher(p, 1)};
+    int64_t index = p.out.index(slice, first_token, p.gate ? row / 2 : row);
+    const float* x_scale = x.data + slice * x.slice_stride + first_token * x.row_stride;
 #pragma unroll
-    for (int j = 0; j < kTokens; ++j) {
-      if (first + j >= in.sums.tokens) break;
-      const int64_t token = in.corner.token + first + j;
-      const float token_scale = p.x.global_scale.at(slice, token);
+    for (int j = 0; j < kTokens; ++j, index += p.out.row_stride, x_scale += x.row_stride) {
+      if (j >= tokens) break;
+      uint32_t token_scale = __float_as_uint(1);
+      load_if<4>(x.data, x_scale, token_scale);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) totals[j][i] = terms[i].finisher(p, 1)(totals[j][i], token_scale);
-      store(in, slice, token, row, totals[j]);
+      for (int i = 0; i < 4; ++i)
+        totals[j][i] = finishers[i](totals[j][i], __uint_as_float(token_scale));
+      store(in, index, count, totals[j]);
     }
   }
 }
@@ -104,10 +112,10 @@ void launch_finish(const Product& p, const PartialSums& sums, const Corner& corn
       sums, corner,
       !p.gate && out.dtype != Dtype::float32 && out.column_stride == 1 && offsets % 4 == 0, p};
   with_constant<1, kTokensInFlight>(sums.terms == 1 ? kTokensInFlight : 1, [&](auto tokens) {
-    // Enough blocks to fill the GPU a few times. More would only load the rows' terms more often.
+    // Each block loads its rows' terms, so those with many tokens fill the GPU only once.
+    const int64_t blocks = (tokens() > 1 ? 8 : 32) * queue.card.sm_count;
     const int64_t across = ceil_div(sums.row_length, kThreads * kFinishColumns);
-    const int64_t down = std::min(ceil_div(sums.tokens, tokens()),
-                                  ceil_div(int64_t(32 * queue.card.sm_count), across));
+    const int64_t down = std::min(ceil_div(sums.tokens, tokens()), ceil_div(blocks, across));
     launch<finish_kernel<tokens()>>(queue, {dim3(across, down, sums.slices), kThreads}, in);
   });
 }
