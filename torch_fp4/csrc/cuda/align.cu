@@ -60,14 +60,10 @@ Copy prepare_copy(const Operand& from, Operand& to, int64_t slices, int64_t rows
 }  // namespace
 
 Product align_operands(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue) {
-  Product aligned = with_aligned_rows(p);
+  Product aligned = after_w_pass(p, plan);
   const Copy w = prepare_copy(p.w, aligned.w, p.slices, p.n, scratch);
-  Copy x = {{}, nullptr, nullptr, Divisor(1), Divisor(1), 0};
-  if (w_pass_copies_x(p, plan)) {
-    x = prepare_copy(p.x, aligned.x, p.slices, p.m, scratch);
-  } else {
-    aligned.x = p.x;
-  }
+  const Copy x = w_pass_copies_x(p, plan) ? prepare_copy(p.x, aligned.x, p.slices, p.m, scratch)
+                                          : Copy{{}, nullptr, nullptr, Divisor(1), Divisor(1), 0};
   const Grid grid = {dim3(ceil_div(w.count + x.count, kThreads)), kThreads};
   with_format(p.format,
               [&](auto format) { launch<align_kernel<format()>>(queue, grid, w, x, p.k); });

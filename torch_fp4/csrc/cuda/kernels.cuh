@@ -58,7 +58,7 @@ Product normalize_x(const Product& p, Scratch& scratch, const Queue& queue);
 // slices of one part come before those of the next.
 Product widen_x(const Product& p, Scratch& scratch, const Queue& queue);
 
-// The product that `with_aligned_rows` describes, in scratch memory.
+// The product that `after_w_pass` describes, in scratch memory.
 Product align_operands(const Product& p, const Plan& plan, Scratch& scratch, const Queue& queue);
 
 }  // namespace fp4::cuda

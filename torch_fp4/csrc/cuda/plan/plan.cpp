@@ -22,6 +22,24 @@ void ask_each_kernel(const Search& search) {
   }
 }
 
+Product with_aligned_rows(Product p) {
+  const int64_t k = round_up(p.k, 32), blocks = k / block_size(p.format);
+  const auto lay_out = [&](Operand& operand, int64_t rows) {
+    const int64_t bytes = k * bits_per_element(operand.dtype) / 8;
+    operand = {nullptr,
+               operand.dtype,
+               CodeLayout::row,
+               rows * bytes,
+               bytes,
+               {nullptr, ScaleLayout::row, rows * blocks, blocks},
+               operand.global_scale};
+  };
+  lay_out(p.w, p.n);
+  if (k != p.k) lay_out(p.x, p.m);
+  p.k = k;
+  return p;
+}
+
 double w_pass_bytes(const Product& p, const Plan& plan) {
   const double x_bytes = double(p.slices) * p.m * p.k * bits_per_element(p.x.dtype) / 8;
   return weight_bytes(p) + (w_pass_copies_x(p, plan) ? x_bytes : 0);
@@ -72,22 +90,10 @@ double w_pass_us(const Product& p, const Plan& plan, const Card& card, const Cos
 
 }  // namespace
 
-Product with_aligned_rows(Product p) {
-  const int64_t k = round_up(p.k, 32), blocks = k / block_size(p.format);
-  const auto lay_out = [&](Operand& operand, int64_t rows) {
-    const int64_t bytes = k * bits_per_element(operand.dtype) / 8;
-    operand = {nullptr,
-               operand.dtype,
-               CodeLayout::row,
-               rows * bytes,
-               bytes,
-               {nullptr, ScaleLayout::row, rows * blocks, blocks},
-               operand.global_scale};
-  };
-  lay_out(p.w, p.n);
-  if (k != p.k) lay_out(p.x, p.m);
-  p.k = k;
-  return p;
+Product after_w_pass(const Product& p, const Plan& plan) {
+  Product aligned = with_aligned_rows(p);
+  if (!w_pass_copies_x(p, plan)) aligned.x = p.x;
+  return aligned;
 }
 
 bool has_whole_pieces(const Product& p) {
@@ -108,7 +114,7 @@ double estimate_us(const Product& p, const Plan& plan, const Card& card, const C
   return (card.capability < 90 ? launches * costs.serial_launch_us : 0) +
          norm_pass_us(p, plan, costs) +
          (plan.w_pass
-              ? w_pass_us(p, plan, card, costs) + estimate(with_aligned_rows(p), plan, card, costs)
+              ? w_pass_us(p, plan, card, costs) + estimate(after_w_pass(p, plan), plan, card, costs)
               : estimate(p, plan, card, costs));
 }
 

@@ -41,8 +41,8 @@ constexpr bool w_pass_copies_x(const Product& p, const Plan& plan) {
 // True if a piece of the weight is one aligned load, and its scales one more.
 bool has_whole_pieces(const Product& p);
 
-// The product after `w_pass`, but for the addresses of the copies. x counts as copied if k changes.
-Product with_aligned_rows(Product p);
+// The product after the plan's `w_pass`, but for the addresses of the copies.
+Product after_w_pass(const Product& p, const Plan& plan);
 
 // The plans that can serve the product, less those whose tile does not suit the number of tokens.
 std::vector<Plan> shortlisted_plans(const Product& p, const Card& card);
