@@ -89,6 +89,7 @@ def products(card: planner.Card) -> Iterator[Product]:
         yield "", Case("nvfp4", 5, 21, K - 16, 2, **kind)
         yield "w_pass=1", Case("nvfp4", 5, 21, K - 16, 2, **kind)
     yield "matmul", Case("nvfp4", 5, 21, K - 16, 2)
+    yield "wgmma_direct w_pass=1", Case("nvfp4", 5, 21, K - 16, 2)
     yield "w_pass=1", Case("mxfp4", 5, 48, 192, w_layout="aiter", w_scale_layout="aiter")
     for k in (K, 16384 + K):  # a row that the first pass keeps in registers, and one that it cannot
         yield "wgmma_lossy k_split=1", Case("nvfp4", 3, 21, k, norm="plain", precision="fp8")

@@ -252,6 +252,20 @@ def test_a_pass_aligns_the_operands(family):
     check_all([f"{family} w_pass=1"], cases)
 
 
+@pytest.mark.parametrize("x", ["bfloat16", "float16"])
+@pytest.mark.parametrize("k", [16, 48, 80, 112, 2064])
+@pytest.mark.parametrize("m", [1, 150])
+def test_x_stays_in_place_beside_an_aligned_weight(m, k, x):
+    """The weight's rows are padded, and what follows a row of x must not meet that padding."""
+    plan, case = "wgmma_direct w_pass=1", Case("nvfp4", m, 200, k, 2, x)
+    require("wgmma_direct")
+    assert serves(plan, case, planner.current_card())
+    operands = case.build("cuda")
+    padded = torch.nn.functional.pad(operands.x, (0, 24), value=torch.nan)
+    with planner.force(plan):
+        operands.assert_matches(dataclasses.replace(operands, x=padded[..., :k]).run())
+
+
 @pytest.mark.parametrize(
     "case",
     [
