@@ -141,8 +141,9 @@ __global__ void __launch_bounds__(kMaxThreads<kSource, kRowTiles, kTokenTiles>,
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  // Only these tiles have the registers to load weights a step ahead.
-  constexpr bool kLoadsAhead = is_direct(kSource) && kRowTiles == 2;
+  // Only these tiles have the registers to load weights a step ahead. A GEMM that starts early has
+  // prefetched its first step, and on Hopper it rarely has many more.
+  constexpr bool kLoadsAhead = !kStartsEarly && is_direct(kSource) && kRowTiles == 2;
   PackedPiece w[kRowTiles][2], next[kRowTiles][2];
   rows.load_pieces(first_piece, w);
   const FragmentStore<kSource != Source::wide> store(p, group, first_row + warp % kRowTiles * 16,
